@@ -1,0 +1,1 @@
+"""GGUF files: their headers, their shards and their weights."""

@@ -1,0 +1,91 @@
+"""A header's keys, read with their types checked."""
+
+import math
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.errors import MoeboxError
+
+DOWNLOAD_AGAIN = "download or convert the model again"
+
+
+@dataclass(frozen=True)
+class PackedStrings:
+    """An array of strings as the file holds it, each after its 64-bit length. Planning never needs them decoded."""
+
+    data: bytes
+    count: int
+
+    def decode(self) -> list[str]:
+        data, length_at = self.data, struct.Struct("<Q").unpack_from
+        strings, end = [], 0
+        for _ in range(self.count):
+            start = end + 8
+            end = start + length_at(data, end)[0]
+            strings.append(data[start:end].decode(errors="replace"))
+        return strings
+
+
+Value = bool | int | float | str | NDArray[Any] | PackedStrings
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """A key that is absent gives the default, and is an error where there is none."""
+
+    values: Mapping[str, Value]
+    source: str  # the file's name, for errors
+    prefix: str = ""
+
+    def __contains__(self, key: str) -> bool:
+        return self.prefix + key in self.values
+
+    def under(self, prefix: str) -> "Metadata":
+        return Metadata(self.values, self.source, f"{self.prefix}{prefix}.")
+
+    def text(self, key: str, default: str | None = None) -> str:
+        return self._get(key, str, "a string", default)
+
+    def flag(self, key: str, default: bool | None = None) -> bool:
+        return self._get(key, bool, "true or false", default)
+
+    def integer(self, key: str, default: int | None = None, *, least: int = 0, most: int = 2**31 - 1) -> int:
+        value = self._get(key, int, "a whole number", default)
+        if not least <= value <= most:
+            raise self.invalid(key, f"is {value}, outside {least} to {most}")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.values.get(self.prefix + key)
+        number = float(value) if type(value) is int else self._get(key, float, "a number", default)
+        if not math.isfinite(number):
+            raise self.invalid(key, f"is {number}")
+        return number
+
+    def strings(self, key: str) -> list[str]:
+        return self._get(key, PackedStrings, "a list of strings", None).decode()
+
+    def array(self, key: str) -> NDArray[Any]:
+        return self._get(key, np.ndarray, "a list of numbers", None)
+
+    def length(self, key: str) -> int:
+        """The number of items in a list, without decoding them."""
+        value = self.values.get(self.prefix + key)
+        return value.count if isinstance(value, PackedStrings) else len(self.array(key))
+
+    def invalid(self, key: str, problem: str) -> MoeboxError:
+        return MoeboxError(f"in {self.source}, the key {self.prefix}{key} {problem}", DOWNLOAD_AGAIN)
+
+    def _get(self, key: str, kind: type[T], expected: str, default: T | None) -> T:
+        value = self.values.get(self.prefix + key, default)
+        if value is None:
+            raise self.invalid(key, "is missing")
+        if type(value) is not kind:
+            raise self.invalid(key, f"should be {expected}")
+        return value

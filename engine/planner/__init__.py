@@ -1,0 +1,1 @@
+"""Decides, from a Graph, a Machine and Settings, what a worker will do."""

@@ -1,0 +1,72 @@
+"""The Plan: all that a worker will do and allocate. It travels as JSON, through pydantic."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, computed_field
+
+from engine.errors import MoeboxError
+from engine.settings import CacheType, Isa
+from engine.units import MIB
+
+HOST = "cpu"
+
+Purpose = Literal["weights", "experts", "cache", "buffers", "scratch", "runtime"]
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Allocation(Frozen):
+    device: str
+    purpose: Purpose
+    bytes: int
+
+
+class NodeThreads(Frozen):
+    node: int
+    threads: int
+    cpus: tuple[int, ...]  # the CPU that each thread is pinned to; empty where the kernel places them
+
+
+class Refusal(Frozen):
+    cause: str
+    remedy: str
+
+
+class Plan(Frozen):
+    profile: str
+    isa: Isa
+    nodes: tuple[NodeThreads, ...]
+    context: int
+    cache_tokens: int
+    cache_type: CacheType
+    page_tokens: int
+    cache_pages: tuple[int, ...]  # the size of each cache group's pool
+    max_batch: int
+    chunk_size: int  # the most tokens in a step
+    max_outputs: int  # the most rows of logits in a step
+    op_devices: tuple[str, ...]  # the device of each of the Graph's ops
+    allocations: tuple[Allocation, ...]
+    reasons: tuple[str, ...]
+    warnings: tuple[str, ...] = ()
+    refusal: Refusal | None = None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def fits(self) -> bool:
+        return self.refusal is None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def threads(self) -> int:
+        return sum(node.threads for node in self.nodes)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def host_mib(self) -> int:
+        return -(-sum(each.bytes for each in self.allocations if each.device == HOST) // MIB)
+
+    def require_fit(self) -> None:
+        if self.refusal:
+            raise MoeboxError(self.refusal.cause, self.refusal.remedy)

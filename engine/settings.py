@@ -1,0 +1,58 @@
+"""A model's settings, declared once. The flags, the control API and the console's form derive from this class."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from engine.errors import MoeboxError
+
+Isa = Literal["portable", "avx2"]
+CacheType = Literal["f16", "f32"]
+
+MAX_TOKENS = 1 << 24
+MAX_TEMPLATE_CHARS = 1 << 20
+
+
+class Settings(BaseModel):
+    """What the user chose. The planner chooses whatever is left as None."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    context: int | None = Field(
+        default=None, ge=1, le=MAX_TOKENS, description="The most tokens in one request, prompt and reply together."
+    )
+    cache_tokens: int | None = Field(
+        default=None, ge=1, le=MAX_TOKENS, description="Tokens in the cache that all requests share."
+    )
+    max_batch: int | None = Field(default=None, ge=1, le=256, description="The most requests that generate at once.")
+    chunk_size: int | None = Field(default=None, ge=1, le=16384, description="The most tokens in one step.")
+    threads: int | None = Field(default=None, ge=1, le=1024, description="Threads that run the CPU kernels.")
+    isa: Isa | None = Field(default=None, description="The instruction set of the CPU kernels.")
+    cache_type: CacheType | None = Field(default=None, description="The number type of cached keys and values.")
+    chat_template: str | None = Field(
+        default=None,
+        min_length=1,
+        max_length=MAX_TEMPLATE_CHARS,
+        description="A Jinja chat template, used in place of the one in the model's file.",
+    )
+
+
+def flag_name(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def parse_settings(values: Mapping[str, object]) -> Settings:
+    """Checks settings that a user typed, and explains the first mistake."""
+    try:
+        return Settings.model_validate(values)
+    except ValidationError as error:
+        mistake = error.errors()[0]
+    name = str(mistake["loc"][0])
+    if name not in Settings.model_fields:
+        close = difflib.get_close_matches(name, Settings.model_fields, n=1)
+        remedy = f"did you mean {close[0]}?" if close else f"use one of {', '.join(Settings.model_fields)}"
+        raise MoeboxError(f"there is no setting named {name!r:.80}", remedy)
+    rule = mistake["msg"].replace("Input", "it", 1).replace("String", "it", 1)
+    raise MoeboxError(f"{name} cannot be {mistake['input']!r:.80}", rule)

@@ -1,0 +1,1 @@
+"""Hardware profiles and the model catalog, as YAML files."""
