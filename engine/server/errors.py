@@ -1,0 +1,20 @@
+"""Errors of the inference API."""
+
+from engine.errors import MoeboxError
+
+
+class ApiError(MoeboxError):
+    """An error with its HTTP status. Each protocol puts it in its own form."""
+
+    def __init__(self, status: int, code: str, cause: str, remedy: str, param: str | None = None) -> None:
+        super().__init__(cause, remedy)
+        self.status = status
+        self.code = code
+        self.param = param  # the request's field that is at fault
+
+
+def openai_error(status: int, message: str, code: str | None, param: str | None = None) -> dict[str, object]:
+    """The body of an error, in OpenAI's form."""
+    kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+    kind = kinds.get(status, "server_error" if status >= 500 else "invalid_request_error")
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
