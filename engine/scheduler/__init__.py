@@ -1,0 +1,1 @@
+"""Turns requests into steps on a backend, and logits into tokens."""

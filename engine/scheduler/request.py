@@ -1,0 +1,66 @@
+"""What a caller asks of the generator, and what it hears back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from engine.errors import MoeboxError
+from engine.scheduler.sampler import Sampling
+
+Reason = Literal["stop", "length", "cancelled", "failed"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    reason: Reason
+    prompt_tokens: int
+    completion_tokens: int  # an end token counts
+    queue_seconds: float
+    prefill_seconds: float  # up to the first token
+    decode_seconds: float  # from the first token to the last
+    error: MoeboxError | None = None
+
+    @property
+    def prefill_tps(self) -> float:
+        return self.prompt_tokens / self.prefill_seconds if self.completion_tokens else 0.0
+
+    @property
+    def decode_tps(self) -> float:
+        return (self.completion_tokens - 1) / self.decode_seconds if self.completion_tokens > 1 else 0.0
+
+
+class Listener:
+    """Follows one request. It is called between steps, on the generator's thread, so it must never block."""
+
+    def gone(self) -> bool:
+        """Asked before every step. True cancels the request."""
+        return False
+
+    def hear(self, token: int) -> bool:
+        """Takes each token but an end token. True stops the reply after it."""
+        return False
+
+    def end(self, outcome: Outcome) -> None:
+        """Called once, last."""
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int]  # at least one token
+    max_tokens: int | None = None  # at least 1; the context bounds it
+    sampling: Sampling = field(default_factory=Sampling)
+    listener: Listener = field(default_factory=Listener)
+
+
+class ContextError(MoeboxError):
+    def __init__(self, prompt_tokens: int, context: int, *, exact: bool = True) -> None:
+        super().__init__(
+            f"the prompt has {'' if exact else 'about '}{prompt_tokens} tokens, "
+            f"and the context of {context} tokens must hold both the prompt and the reply",
+            "shorten the prompt, or start the model with a larger --context",
+        )
+
+
+class QueueFullError(MoeboxError):
+    def __init__(self, waiting: int) -> None:
+        super().__init__(f"{waiting} requests are already waiting for this model", "try again in a moment")
