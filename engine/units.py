@@ -1,4 +1,4 @@
-"""Sizes in bytes, as people read them."""
+"""Sizes in bytes: their units, their rounding, and how people read them."""
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -9,3 +9,7 @@ def format_bytes(count: int) -> str:
         if count >= unit:
             return f"{count / unit:.1f} {name}"
     return f"{count} bytes"
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple

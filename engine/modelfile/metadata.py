@@ -68,6 +68,12 @@ class Metadata:
             raise self.invalid(key, f"is {number}")
         return number
 
+    def positive(self, key: str, default: float | None = None) -> float:
+        number = self.number(key, default)
+        if not 1e-30 < number < 1e30:
+            raise self.invalid(key, f"is {number}, and should be a positive number that float32 can hold")
+        return number
+
     def strings(self, key: str) -> list[str]:
         return self._get(key, PackedStrings, "a list of strings", None).decode()
 

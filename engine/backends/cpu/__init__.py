@@ -1,0 +1,1 @@
+"""Runs a Graph on the native CPU kernels."""

@@ -1,0 +1,1 @@
+"""The readable definition of each op, in torch: the oracle for the other backends."""

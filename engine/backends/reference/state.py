@@ -1,0 +1,48 @@
+"""What the reference ops read: weights, the caches, and the step under way with its buffers."""
+
+from collections.abc import Iterator, Sequence
+
+import gguf
+import torch
+from torch import Tensor
+
+from engine.backends.step import Segment
+from engine.graph.ops import Buffer, Cache, Weight
+from engine.modelfile.mapping import MappedWeights
+from engine.planner.plan import Plan
+
+
+class State:
+    def __init__(self, weights: MappedWeights, caches: Sequence[Cache], plan: Plan) -> None:
+        self.segments: Sequence[Segment] = ()
+        self.buffers: dict[Buffer, Tensor] = {}
+        self._weights = weights
+        self._page_tokens = plan.page_tokens
+        dtype = {"f16": torch.float16, "f32": torch.float32}[plan.cache_type]
+        self._caches = {
+            cache: torch.zeros(plan.cache_pages[cache.group] * plan.page_tokens, cache.token_values, dtype=dtype)
+            for cache in caches
+        }
+
+    def __getitem__(self, buffer: Buffer) -> Tensor:
+        return self.buffers[buffer]
+
+    def weight(self, weight: Weight, index: int | list[int] | slice = slice(None)) -> Tensor:
+        """The weight as float32, or the part of it at `index` in its first dimension."""
+        return torch.tensor(gguf.dequantize(self._weights.stored(weight)[index], weight.type))
+
+    def spans(self) -> Iterator[tuple[Segment, slice]]:
+        """Each segment, with its rows in the buffers."""
+        row = 0
+        for segment in self.segments:
+            yield segment, slice(row, row + len(segment.tokens))
+            row += len(segment.tokens)
+
+    def remember(self, cache: Cache, segment: Segment, rows: Tensor) -> Tensor:
+        """Caches a segment's rows, and returns those of its whole sequence."""
+        positions = torch.arange(segment.start + len(segment.tokens))
+        pages = torch.tensor(list(segment.pages[cache.group]))[positions // self._page_tokens]
+        slots = pages * self._page_tokens + positions % self._page_tokens
+        storage = self._caches[cache]
+        storage[slots[segment.start :]] = rows.to(storage.dtype)
+        return storage[slots].float()

@@ -1,0 +1,33 @@
+"""Model families. Each turns the header of one GGUF architecture into a Graph."""
+
+from collections.abc import Callable
+
+from engine.errors import MoeboxError
+from engine.families import granitemoe, llama
+from engine.graph.builder import Builder
+from engine.graph.graph import Graph
+from engine.modelfile.model import ModelFile
+from engine.modelfile.weight_types import require_runnable
+
+FAMILIES: dict[str, Callable[[Builder], None]] = {
+    "granitemoe": granitemoe.forward,
+    "llama": llama.forward,
+}
+
+
+def build_graph(model: ModelFile) -> Graph:
+    """Describes the model from its header alone, or names what keeps it from running."""
+    architecture = model.metadata.text("general.architecture")
+    if architecture not in FAMILIES:
+        raise MoeboxError(
+            f"{model.metadata.source} has the architecture {architecture!r:.80}, which is not supported",
+            f"choose a model of one of these: {', '.join(FAMILIES)}",
+        )
+    net = Builder(model, architecture)
+    FAMILIES[architecture](net)
+    graph = net.finish()
+    require_runnable(graph.weights, model.metadata.source)
+    tokens = "tokenizer.ggml.tokens"
+    if tokens in model.metadata and model.metadata.length(tokens) != graph.vocab_size:
+        raise model.metadata.invalid(tokens, f"does not list the {graph.vocab_size:,} tokens that the weights have")
+    return graph

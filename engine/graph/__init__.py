@@ -1,0 +1,1 @@
+"""A model as data: a list of coarse ops with their weights and buffers."""

@@ -1,0 +1,43 @@
+"""The Graph: the one description of a model that the planner and every backend read."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from engine.graph.ops import Buffer, Cache, Experts, Op, Weight
+
+
+@dataclass(frozen=True)
+class Graph:
+    architecture: str
+    layers: int
+    context_length: int  # the longest that the model was made for
+    ops: tuple[Op, ...]
+    op_layers: tuple[int | None, ...]  # the layer of each op; None before the first and after the last
+
+    @property
+    def logits(self) -> Buffer:
+        return self.ops[-1].out
+
+    @property
+    def vocab_size(self) -> int:
+        return self.logits.width
+
+    @cached_property
+    def weights(self) -> tuple[Weight, ...]:
+        return tuple({weight.name: weight for op in self.ops for weight in op.fields_of(Weight).values()}.values())
+
+    @cached_property
+    def caches(self) -> tuple[Cache, ...]:
+        return tuple(cache for op in self.ops for cache in op.fields_of(Cache).values())
+
+    @property
+    def cache_groups(self) -> int:
+        return 1 + max(cache.group for cache in self.caches)
+
+    @property
+    def experts(self) -> int:
+        return max((op.count for op in self.ops if isinstance(op, Experts)), default=0)
+
+    @property
+    def active_experts(self) -> int:
+        return max((op.active for op in self.ops if isinstance(op, Experts)), default=0)

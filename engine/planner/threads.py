@@ -1,0 +1,38 @@
+"""Chooses how many threads run the CPU kernels, and where."""
+
+from dataclasses import dataclass
+
+from engine.planner.machine import Machine, Node, parse_cpu_list
+from engine.planner.plan import NodeThreads
+
+
+@dataclass(frozen=True)
+class ThreadChoice:
+    nodes: tuple[NodeThreads, ...]
+    reason: str
+    warnings: tuple[str, ...]
+
+
+def choose_threads(machine: Machine, wanted: int | None) -> ThreadChoice:
+    """One thread a physical core, within the CPU quota: threads that wait by spinning crawl when they share one."""
+    cores = sum(node.cores for node in machine.nodes)
+    best, why = cores, "one for each physical core"
+    if machine.limits.cpus is not None and machine.limits.cpus < cores:
+        best = max(1, int(machine.limits.cpus))
+        why = f"the cgroup allows {machine.limits.cpus:g} CPUs of the {cores} cores"
+    threads = wanted or best
+    warnings = (f"--threads {threads} is likely to be slower than {best} ({why})",) if threads > best else ()
+
+    # With cores to spare, pinning would put every such worker on the same first ones.
+    pinned = threads == cores
+    nodes, cores_before = [], 0
+    for index, node in enumerate(machine.nodes):
+        share = threads * (cores_before + node.cores) // cores - threads * cores_before // cores
+        cores_before += node.cores
+        if share:
+            nodes.append(NodeThreads(node=index, threads=share, cpus=_core_cpus(node) if pinned else ()))
+    return ThreadChoice(tuple(nodes), f"Threads: {threads}, {'as set' if wanted else why}.", warnings)
+
+
+def _core_cpus(node: Node) -> tuple[int, ...]:
+    return tuple(parse_cpu_list(node.core_cpus or node.cpus)[: node.cores])
