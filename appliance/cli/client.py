@@ -1,0 +1,103 @@
+"""The CLI's connection to the daemon."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+
+from appliance.home import DEFAULT_HOST, DEFAULT_PORT, Home, key_from_environment, read_key, read_line
+from engine.errors import MoeboxError
+
+START_ONE = "run `moebox up`, or set MOEBOX_URL to a running daemon's address"
+LOOPBACK = ("localhost", "127.0.0.1", "::1")
+TIMEOUT = httpx.Timeout(None, connect=10)  # a prefill or a followed log may be silent for as long as it likes
+
+
+class DaemonError(MoeboxError):
+    """The daemon's answer to a request that it refused."""
+
+    def __init__(self, cause: str, remedy: str, status: int) -> None:
+        super().__init__(cause, remedy)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Client:
+    base_url: str
+    key: str
+
+    @classmethod
+    def from_environment(cls) -> "Client":
+        home = Home.from_environment()
+        key, own_url = key_from_environment(), read_line(home.address_file)
+        url = os.environ.get("MOEBOX_URL", "").strip().rstrip("/") or own_url
+        if not url and not key:
+            raise MoeboxError(f"no daemon is running on {home.path}", START_ONE)
+        url = url or f"http://{DEFAULT_HOST}:{DEFAULT_PORT}"
+        # The data folder's key is for this machine's daemon, and is sent nowhere else.
+        if _host(url) in LOOPBACK or url == own_url:
+            key = key or read_key(home.key_file)
+        if not key:
+            raise MoeboxError(f"the key of the daemon at {url} is not known", "set MOEBOX_API_KEY")
+        return cls(url, key)
+
+    def request(self, method: str, path: str, body: object = None) -> Any:
+        """The JSON that a route answers with, or None for an empty answer."""
+        with self.stream(method, path, body) as response:
+            try:
+                return response.json() if response.read() else None
+            except ValueError:
+                raise self._stranger(response) from None
+
+    @contextlib.contextmanager
+    def stream(self, method: str, path: str, body: object = None) -> Iterator[httpx.Response]:
+        """A successful response whose body is still to be read. A refusal or a lost connection is a MoeboxError."""
+        headers = {"Authorization": f"Bearer {self.key}"}
+        # Loading certificates takes longer than a call, and a proxy is for the way out, not for this daemon.
+        secure = self.base_url.startswith("https:")
+        try:
+            with (
+                httpx.Client(headers=headers, timeout=TIMEOUT, verify=secure, trust_env=secure) as http,
+                http.stream(method, self.base_url + path, json=body) as response,
+            ):
+                if not response.is_success:
+                    raise self._refusal(response)
+                yield response
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            raise MoeboxError(f"no daemon answers at {self.base_url} ({error})", START_ONE) from error
+        except httpx.TransportError as error:
+            raise MoeboxError(f"the daemon at {self.base_url} went away", "start it again with `moebox up`") from error
+        except UnicodeEncodeError as error:
+            raise MoeboxError("the request holds bytes that are not text", "use UTF-8") from error
+
+    def _refusal(self, response: httpx.Response) -> MoeboxError:
+        response.read()
+        try:
+            problem = response.json()
+            if "error" in problem:  # OpenAI's form, which joins the cause and the remedy
+                cause, _, remedy = problem["error"]["message"].rpartition(": ")
+                return DaemonError(cause or "the request was refused", remedy, response.status_code)
+            return DaemonError(problem["cause"], problem["remedy"], response.status_code)
+        except (ValueError, LookupError, TypeError):
+            return self._stranger(response)
+
+    def _stranger(self, response: httpx.Response) -> MoeboxError:
+        return MoeboxError(f"{self.base_url} does not answer as Moebox does (HTTP {response.status_code})", START_ONE)
+
+
+def model_route(name: str, collection: str = "models") -> str:
+    if name in ("", ".", ".."):
+        raise MoeboxError(f"{name!r} is not a model's name", "`moebox ls` lists the names")
+    return f"/api/v1/{collection}/{quote(name, safe='', errors='replace')}"
+
+
+def _host(url: str) -> str:
+    with contextlib.suppress(httpx.InvalidURL):
+        parsed = httpx.URL(url)
+        if parsed.scheme in ("http", "https") and parsed.host:
+            return parsed.host
+    raise MoeboxError(f"{url!r} is not an address", f"set MOEBOX_URL to one like http://{DEFAULT_HOST}:{DEFAULT_PORT}")

@@ -1,0 +1,31 @@
+"""Errors that HTTP tells apart. Any other MoeboxError is a 400."""
+
+from engine.errors import MoeboxError
+
+
+class StatusError(MoeboxError):
+    status: int
+
+
+class Unauthorized(StatusError):
+    status = 401
+
+
+class Forbidden(StatusError):
+    status = 403
+
+
+class NotFound(StatusError):
+    status = 404
+
+
+class Conflict(StatusError):
+    status = 409
+
+
+class Throttled(StatusError):
+    status = 429
+
+
+def status_of(error: MoeboxError) -> int:
+    return error.status if isinstance(error, StatusError) else 400

@@ -1,0 +1,1 @@
+"""The models that this appliance holds, and how they get here."""

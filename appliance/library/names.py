@@ -1,0 +1,51 @@
+"""The names of the models in the library."""
+
+import difflib
+import re
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+
+from appliance.errors import Conflict, NotFound
+from appliance.library.refs import Ref, parse_ref
+from appliance.store import StoredModel
+from engine.errors import MoeboxError
+
+MAX_NAME_CHARS = 200
+NAME = re.compile(r"\w[\w.:+@-]*(/\w[\w.:+@-]*)*")
+
+
+def check_name(name: str) -> str:
+    if len(name) > MAX_NAME_CHARS or not NAME.fullmatch(name):
+        raise MoeboxError(
+            f"{name!r:.80} cannot be a model's name",
+            f"give a name of up to {MAX_NAME_CHARS} letters, digits and . _ - + @ : /, with a letter or digit first",
+        )
+    return name
+
+
+def default_name(ref: Ref) -> str:
+    last = PurePosixPath(ref.location).name.removesuffix(".gguf")
+    return re.sub(r"[^\w.:+@-]+", "-", last).lstrip(".:+@-")[:MAX_NAME_CHARS]
+
+
+def pulled_from(models: Sequence[StoredModel], ref: Ref) -> list[StoredModel]:
+    return [model for model in models if ref.covers(parse_ref(model.source))]
+
+
+def find_model(models: Sequence[StoredModel], wanted: str) -> StoredModel:
+    """The model with this name, or else the only one that was pulled from this REF."""
+    for model in models:
+        if model.name == wanted:
+            return model
+    try:
+        found = pulled_from(models, parse_ref(wanted))
+    except MoeboxError:
+        found = []
+    if len(found) > 1:
+        names = ", ".join(model.name for model in found)
+        raise Conflict(f"{len(found)} models were pulled from {wanted}", f"name one of {names}")
+    if not found:
+        close = difflib.get_close_matches(wanted[:MAX_NAME_CHARS], [model.name for model in models], n=1)
+        remedy = f"did you mean {close[0]}?" if close else "`moebox ls` lists the models, and `moebox pull` adds one"
+        raise NotFound(f"the library has no model named {wanted!r:.200}", remedy)
+    return found[0]
