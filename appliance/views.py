@@ -1,0 +1,76 @@
+"""What the services report. The control API sends these as JSON, and the console draws them."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from engine.errors import MoeboxError
+from engine.planner.machine import Machine, Profile
+from engine.planner.plan import Plan
+from engine.settings import Settings
+
+State = Literal["stopped", "loading", "ready", "stopping", "failed"]
+JobState = Literal["running", "done", "failed", "cancelled"]
+Stage = Literal["checking", "downloading", "verifying", "converting"]
+
+
+class View(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Failure(View):
+    cause: str = Field(description="What happened.")
+    remedy: str = Field(description="What to do next.")
+
+    @classmethod
+    def of(cls, error: MoeboxError) -> "Failure":
+        return cls(cause=error.cause, remedy=error.remedy)
+
+
+class Progress(View):
+    done_bytes: int = 0
+    total_bytes: int = Field(default=0, description="0 while it is not known.")
+
+
+class MachineView(View):
+    machine: Machine
+    profile: Profile
+
+
+class CatalogEntry(View):
+    ref: str = Field(description="What to pull.")
+    title: str
+    description: str
+    download_bytes: int
+    pulled_as: str | None = Field(default=None, description="Its name in the library, once it is there.")
+
+
+class Status(View):
+    """What the supervisor knows of a model's worker."""
+
+    state: State = "stopped"
+    progress: Progress | None = Field(default=None, description="Set while it is loading.")
+    failure: Failure | None = Field(default=None, description="Set when it has failed.")
+    degraded: tuple[str, ...] = Field(default=(), description="Each fallback that the worker took, with its cause.")
+    plan: Plan | None = Field(default=None, description="The plan that the worker was given.")
+
+
+class ModelView(Status):
+    name: str
+    source: str = Field(description="The REF that it was pulled from.")
+    path: str = Field(description="Its GGUF file, on the daemon's machine.")
+    size_bytes: int
+    architecture: str
+    settings: Settings
+
+
+class JobView(View):
+    """A pull."""
+
+    id: str
+    model: str = Field(description="The name that the model has, or will have, in the library.")
+    source: str
+    state: JobState = "running"
+    stage: Stage = "checking"
+    progress: Progress = Field(default=Progress(), description="Of this stage.")
+    failure: Failure | None = None
