@@ -1,0 +1,64 @@
+"""NVIDIA cards, through the driver's NVML library."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from appliance.hardware.kernel_files import read_number
+from engine.planner.machine import Gpu
+from engine.units import MIB
+
+PCI_NODE = "sys/bus/pci/devices/{0.domain:04x}:{0.bus:02x}:{0.device:02x}.0/numa_node"
+
+
+@dataclass(frozen=True)
+class GpuSurvey:
+    driver: str | None = None
+    gpus: tuple[Gpu, ...] = ()
+    notes: tuple[str, ...] = ()  # why a card that may be there is not listed
+
+
+def survey_gpus(root: Path, nvml: ModuleType) -> GpuSurvey:
+    try:
+        nvml.nvmlInit()
+    except nvml.NVMLError_LibraryNotFound:
+        return GpuSurvey(notes=("No NVIDIA driver was found: its library, libnvidia-ml.so.1, is not installed.",))
+    except nvml.NVMLError as error:
+        return GpuSurvey(notes=(f"No GPU is listed, because the NVIDIA driver did not start: {error}.",))
+    try:
+        gpus, notes = [], []
+        for index in range(_ask(nvml, nvml.nvmlDeviceGetCount) or 0):
+            try:
+                gpus.append(_read_gpu(root, nvml, nvml.nvmlDeviceGetHandleByIndex(index)))
+            except nvml.NVMLError as error:
+                notes.append(f"GPU {index} is not listed, because the NVIDIA driver cannot reach it: {error}.")
+        return GpuSurvey(_ask(nvml, nvml.nvmlSystemGetDriverVersion), tuple(gpus), tuple(notes))
+    finally:
+        _ask(nvml, nvml.nvmlShutdown)
+
+
+def _read_gpu(root: Path, nvml: ModuleType, handle: object) -> Gpu:
+    capability = _ask(nvml, nvml.nvmlDeviceGetCudaComputeCapability, handle)
+    memory = _ask(nvml, nvml.nvmlDeviceGetMemoryInfo, handle)
+    pci = _ask(nvml, nvml.nvmlDeviceGetPciInfo, handle)
+    return Gpu(
+        name=_ask(nvml, nvml.nvmlDeviceGetName, handle) or "NVIDIA GPU",
+        uuid=nvml.nvmlDeviceGetUUID(handle),
+        compute_capability=capability and f"{capability[0]}.{capability[1]}",
+        memory_mib=memory and memory.total // MIB,
+        free_mib=memory and memory.free // MIB,
+        # An idle card lowers its link's generation to save power, while the width stays what the slot gives.
+        pcie_gen=_ask(nvml, nvml.nvmlDeviceGetMaxPcieLinkGeneration, handle),
+        pcie_width=_ask(nvml, nvml.nvmlDeviceGetCurrPcieLinkWidth, handle),
+        node=pci and read_number(root / PCI_NODE.format(pci)),
+    )
+
+
+def _ask(nvml: ModuleType, query: Callable[..., Any], *arguments: object) -> Any:
+    """None where the driver refuses, as it does the memory query on a MIG parent or a card with unified memory."""
+    try:
+        return query(*arguments)
+    except nvml.NVMLError:
+        return None
