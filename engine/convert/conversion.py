@@ -1,0 +1,115 @@
+"""A conversion from end to end. All that can be checked without reading a weight is checked before the first write."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from gguf import GGML_QUANT_VERSION, GGUFWriter, LlamaFileType
+
+from engine.convert.checkpoint import Checkpoint, checkpoint_files
+from engine.convert.documents import read_json, unreadable
+from engine.convert.encoding import OutputType, Tensor
+from engine.convert.families import parse_config
+from engine.convert.vocabulary import add_vocabulary
+from engine.errors import MoeboxError
+from engine.units import format_bytes
+
+Progress = Callable[[int, int], None]  # bytes of weights written, and their total
+
+
+def convert(source: Path, out: Path, kind: OutputType, progress: Progress | None = None) -> list[str]:
+    """Writes the checkpoint in the folder `source` to `out`, and returns what the user should know of the result."""
+    files = checkpoint_files(_list_folder(source))
+    model = parse_config(read_json(source / "config.json"))
+    checkpoint = Checkpoint(source, files)
+    tensors = list(model.tensors(checkpoint))
+    checkpoint.require_all_taken()
+
+    header = GGUFWriter(None, model.architecture)
+    header.add_file_type(LlamaFileType.ALL_F32 if kind == "F32" else LlamaFileType[f"MOSTLY_{kind}"])
+    header.add_quantization_version(GGML_QUANT_VERSION)
+    model.add_keys(header)
+    notes = add_vocabulary(header, source, model)
+    for tensor in tensors:
+        header.add_tensor_info(
+            tensor.name, tensor.shape, np.dtype(np.float32), tensor.nbytes(kind), tensor.stored_type(kind)
+        )
+    if wider := [tensor.name for tensor in tensors if tensor.stored_type(kind) != tensor.wanted_type(kind)]:
+        notes.append(
+            f"{len(wider)} of {len(tensors)} tensors, such as {wider[0]}, are kept as F16: "
+            f"their rows do not divide into blocks of {kind}"
+        )
+
+    try:
+        with _replacement(out) as file:
+            _write(file, header, tensors, kind, progress)
+    except OSError as error:
+        raise MoeboxError(
+            f"cannot write {out} ({error.strerror})", "check that its folder exists, is writable and has room"
+        ) from error
+    return notes
+
+
+def _list_folder(source: Path) -> list[str]:
+    try:
+        if source.is_file():
+            raise MoeboxError(f"{source} is a file", "give the checkpoint's folder, which holds config.json")
+        return [path.name for path in source.iterdir() if path.is_file()]
+    except OSError as error:
+        raise unreadable(source, error) from error
+
+
+@contextlib.contextmanager
+def _replacement(out: Path) -> Iterator[BinaryIO]:
+    """A file that becomes `out` once it is whole. Its name is fixed, so a retry reclaims what a killed run left."""
+    _require_absent(out)
+    partial = out.with_name(f"{out.name}.partial")
+    with partial.open("ab") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise MoeboxError(f"another conversion is writing {out}", "wait for it, or choose another name") from None
+        try:
+            file.truncate(0)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            _require_absent(out)
+        except BaseException:
+            partial.unlink(missing_ok=True)
+            raise
+        partial.rename(out)
+
+
+def _require_absent(out: Path) -> None:
+    if os.path.lexists(out):
+        raise MoeboxError(f"{out} already exists", "give the name of a new file, or remove it first")
+
+
+def _write(
+    file: BinaryIO, header: GGUFWriter, tensors: list[Tensor], kind: OutputType, progress: Progress | None
+) -> None:
+    path = Path(file.name)
+    done, total = 0, sum(tensor.nbytes(kind) for tensor in tensors)
+    if total > (free := shutil.disk_usage(path).free):
+        raise MoeboxError(
+            f"the {kind} file needs {format_bytes(total)}, and {path.parent} has {format_bytes(free)} free",
+            "free some space, or write to another disk",
+        )
+    with contextlib.closing(header):
+        header.write_header_to_file(path)
+        header.write_kv_data_to_file()
+        header.write_ti_data_to_file()
+    # The package's writer takes only whole tensors, so the weights are appended here, a chunk at a time.
+    header.write_padding(file, file.seek(0, os.SEEK_END))
+    for tensor in tensors:
+        file.writelines(tensor.encode(kind))
+        header.write_padding(file, tensor.nbytes(kind))
+        done += tensor.nbytes(kind)
+        if progress:
+            progress(done, total)

@@ -1,0 +1,52 @@
+"""The tensors of the output, and the type in which each is stored."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
+
+from engine.convert.checkpoint import Rows
+from engine.convert.documents import DOWNLOAD_AGAIN
+from engine.errors import MoeboxError
+
+OutputType = Literal["F32", "F16", "BF16", "Q8_0", "Q4_0"]
+
+_F16_MAX = float(np.finfo(np.float16).max)
+_LARGEST = {"F16": _F16_MAX, "Q8_0": 127 * _F16_MAX, "Q4_0": 8 * _F16_MAX}  # a block's scale is an F16
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    shape: tuple[int, ...]
+    chunks: Iterator[Rows]  # whole rows, in order; nothing is read until they are asked for
+    role: Literal["matrix", "head", "exact"]
+
+    def wanted_type(self, kind: OutputType) -> GGMLQuantizationType:
+        if self.role == "exact":
+            return GGMLQuantizationType.F32
+        # An error in the head goes straight into the logits, so llama.cpp's own Q4_0 keeps it wider too.
+        return GGMLQuantizationType["Q8_0" if self.role == "head" and kind == "Q4_0" else kind]
+
+    def stored_type(self, kind: OutputType) -> GGMLQuantizationType:
+        wanted = self.wanted_type(kind)
+        return GGMLQuantizationType.F16 if self.shape[-1] % GGML_QUANT_SIZES[wanted][0] else wanted
+
+    def nbytes(self, kind: OutputType) -> int:
+        return math.prod(quants.quant_shape_to_byte_shape(self.shape, self.stored_type(kind)))
+
+    def encode(self, kind: OutputType) -> Iterator[bytes]:
+        stored = self.stored_type(kind)
+        for rows in self.chunks:
+            peak = float(np.abs(rows).max())
+            if not math.isfinite(peak):
+                raise MoeboxError(f"the weights of {self.name} hold NaN or infinity", DOWNLOAD_AGAIN)
+            if peak > _LARGEST.get(stored.name, math.inf):
+                raise MoeboxError(f"{self.name} holds {peak:g}, which overflows {stored.name}", "convert to BF16")
+            # The inverse of a subnormal scale overflows; that scale is stored as 0, so its block is 0 all the same.
+            with np.errstate(over="ignore", invalid="ignore"):
+                encoded = quants.quantize(rows, stored)
+            yield encoded.tobytes()

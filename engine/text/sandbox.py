@@ -1,0 +1,79 @@
+"""The process in which a chat template runs. A template is a stranger's program, so it gets a process to itself.
+
+It is run as a script, given the template's limits. It reads the template, then requests, and answers each request
+with `text` or `error`: one line of JSON each.
+"""
+
+import json
+import resource
+import signal
+import sys
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it is only a scope."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _tojson(
+    value: Any, ensure_ascii: bool = False, indent: int | None = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _compile(source: str) -> Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+    )
+    environment.filters["tojson"] = _tojson
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+    return environment.from_string(source)
+
+
+def _render(template: Template, variables: dict[str, Any], characters: int) -> dict[str, str]:
+    pieces, length = [], 0
+    for piece in template.generate(variables):
+        pieces.append(piece)
+        if (length := length + len(piece)) > characters:
+            return {"error": f"it wrote more than the limit of {characters:,} characters"}
+    return {"text": "".join(pieces)}
+
+
+def main(seconds: float, memory_bytes: int, characters: int) -> None:
+    resource.setrlimit(resource.RLIMIT_AS, (memory_bytes, memory_bytes))
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    source, template = json.loads(input()), None
+    for request in sys.stdin:  # ends when the parent closes the pipe, or dies
+        # The kernel ends the process at the limit, even inside one long call, and even if the parent has died.
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        try:
+            template = template or _compile(source)
+            answer = _render(template, json.loads(request), characters)
+        except MemoryError:
+            answer = {"error": f"it needed more than the limit of {memory_bytes >> 20} MiB of memory"}
+        except Exception as error:  # a template can raise anything that Python can
+            answer = {"error": f"{error!s:.1000}" or type(error).__name__}
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        print(json.dumps(answer), flush=True)
+
+
+if __name__ == "__main__":
+    main(float(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))

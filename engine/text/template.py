@@ -1,0 +1,98 @@
+"""A model's chat template, rendered as transformers renders it."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+from engine.errors import MoeboxError
+from engine.modelfile.metadata import Metadata
+from engine.units import GIB
+
+MAX_SECONDS = 5.0
+MAX_MEMORY_BYTES = GIB
+MAX_CHARACTERS = 32_000_000  # a context of a million tokens holds about four million
+
+_SANDBOX = Path(__file__).with_name("sandbox.py")
+_INHERITED = ("PYTHONPATH", "PYTHONHOME", "LD_LIBRARY_PATH", "HOME", "TZ")  # keys in the environment stay out of reach
+_TOKEN_KEYS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_REMEDY = "change the messages, or give another template with --chat-template"
+
+
+class ChatTemplate:
+    """May be used from several threads. The sandbox starts on first use, and again after it has been ended."""
+
+    def __init__(self, metadata: Metadata, override: str | None) -> None:
+        self._name = metadata.source
+        self._source = (override or metadata.text("tokenizer.chat_template", "")).removeprefix("\ufeff")
+        self._defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **_special_tokens(metadata)}
+        self._lock = threading.Lock()
+        self._sandbox: subprocess.Popen[bytes] | None = None
+
+    def render(self, messages: list[dict[str, Any]], **variables: Any) -> str:
+        if not self._source:
+            raise MoeboxError(f"{self._name} has no chat template", "pass one with --chat-template, or use completions")
+        # Templates test for a missing key, and would print a null as "None".
+        messages = [{key: value for key, value in message.items() if value is not None} for message in messages]
+        with self._lock:
+            answer = self._ask(self._defaults | variables | {"messages": messages})
+        if "error" in answer:
+            raise MoeboxError(f"the chat template failed ({answer['error']})", _REMEDY)
+        return answer["text"]
+
+    def close(self) -> None:
+        with self._lock:
+            self._stop()
+
+    def _ask(self, variables: dict[str, Any]) -> dict[str, str]:
+        lines = [json.dumps(variables)]
+        if self._sandbox is None or self._sandbox.poll() is not None:
+            self._stop()
+            self._sandbox = _start_sandbox()
+            lines.insert(0, json.dumps(self._source))
+        sandbox, reply = self._sandbox, b""
+        assert sandbox.stdin and sandbox.stdout
+        try:
+            with contextlib.suppress(BrokenPipeError):
+                sandbox.stdin.writelines(f"{line}\n".encode() for line in lines)
+                sandbox.stdin.flush()
+                reply = sandbox.stdout.readline()
+        finally:
+            # Also on an interrupt, after which a late answer would be taken for the next request's.
+            if not reply.endswith(b"\n"):
+                self._stop()
+        if self._sandbox:
+            answer: dict[str, str] = json.loads(reply)
+            return answer
+        if sandbox.returncode == -signal.SIGALRM:
+            return {"error": f"it ran for longer than the limit of {MAX_SECONDS:g} seconds"}
+        return {"error": f"its process ended with status {sandbox.returncode}"}
+
+    def _stop(self) -> None:
+        sandbox, self._sandbox = self._sandbox, None
+        if sandbox:
+            with contextlib.suppress(BrokenPipeError), sandbox:
+                sandbox.kill()
+            sandbox.wait()
+
+
+def _start_sandbox() -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-P", _SANDBOX, *map(str, (MAX_SECONDS, MAX_MEMORY_BYTES, MAX_CHARACTERS))],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env={name: os.environ[name] for name in _INHERITED if name in os.environ},
+        process_group=0,  # Ctrl-C in a terminal is for the parent
+    )
+
+
+def _special_tokens(metadata: Metadata) -> dict[str, str]:
+    keys = metadata.under("tokenizer.ggml")
+    texts = keys.strings("tokens")
+    ids = {name: keys.integer(f"{key}_token_id", len(texts), most=2**32 - 1) for name, key in _TOKEN_KEYS.items()}
+    return {name: texts[token] for name, token in ids.items() if token < len(texts)}

@@ -1,0 +1,99 @@
+"""llama.cpp as an oracle, through the `llama_cpp` package."""
+
+import contextlib
+import ctypes
+import functools
+import os
+
+import numpy as np
+
+from tests.support import needs
+
+THREADS = min(4, len(os.sched_getaffinity(0)))
+
+
+@functools.cache
+def _library():
+    library = needs.module("llama_cpp", "pip install llama-cpp-python")
+    library._logger.set_verbose(False)
+    library.llama_backend_init()
+    return library
+
+
+@contextlib.contextmanager
+def _model(path, vocab_only=False):
+    library = _library()
+    params = library.llama_model_default_params()
+    params.vocab_only = vocab_only
+    model = library.llama_model_load_from_file(os.fsencode(path), params)
+    assert model, f"llama.cpp cannot load {path}"
+    try:
+        yield model
+    finally:
+        library.llama_model_free(model)
+
+
+def quantize(source, out, kind):
+    """`kind` is one of llama-quantize's names, such as Q4_K_M."""
+    library = _library()
+    params = library.llama_model_quantize_default_params()
+    params.ftype = getattr(library, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    params.nthread = THREADS
+    status = library.llama_model_quantize(os.fsencode(source), os.fsencode(out), ctypes.byref(params))
+    assert status == 0, f"llama.cpp cannot quantise {source} to {kind}"
+
+
+def logits(path, tokens):
+    """The logits after every position, from one batch. The cache is F32, so that only the weights round."""
+    library, count = _library(), len(tokens)
+    params = library.llama_context_default_params()
+    params.n_ctx = params.n_batch = params.n_ubatch = count
+    params.n_threads = params.n_threads_batch = THREADS
+    params.type_k = params.type_v = library.GGML_TYPE_F32
+    params.flash_attn_type = library.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    with _model(path) as model, contextlib.ExitStack() as stack:
+        context = library.llama_init_from_model(model, params)
+        assert context, f"llama.cpp cannot make a context for {path}"
+        stack.callback(library.llama_free, context)
+        batch = library.llama_batch_init(count, 0, 1)
+        stack.callback(library.llama_batch_free, batch)
+        batch.n_tokens = count
+        for position, token in enumerate(tokens):
+            batch.token[position], batch.pos[position], batch.logits[position] = int(token), position, True
+            batch.n_seq_id[position], batch.seq_id[position][0] = 1, 0
+        assert library.llama_decode(context, batch) == 0
+        size = library.llama_vocab_n_tokens(library.llama_model_get_vocab(model))
+        return np.ctypeslib.as_array(library.llama_get_logits(context), (count, size)).copy()
+
+
+class Vocabulary:
+    def __init__(self, model):
+        self._library = _library()
+        self._vocab = self._library.llama_model_get_vocab(model)
+        self.size = self._library.llama_vocab_n_tokens(self._vocab)
+
+    def tokenize(self, text, add_special=False, parse_special=True):
+        data = text.encode()
+        room = len(data) + 2
+        tokens = (self._library.llama_token * room)()
+        count = self._library.llama_tokenize(self._vocab, data, len(data), tokens, room, add_special, parse_special)
+        return tokens[:count]
+
+    def token_bytes(self, token):
+        piece = ctypes.create_string_buffer(1024)
+        length = self._library.llama_token_to_piece(self._vocab, token, piece, len(piece), 0, False)
+        return piece.raw[:length]
+
+    def end_tokens(self):
+        return {token for token in range(self.size) if self._library.llama_vocab_is_eog(self._vocab, token)}
+
+
+@contextlib.contextmanager
+def vocabulary(path):
+    with _model(path, vocab_only=True) as model:
+        yield Vocabulary(model)
+
+
+def tokenize(path, text, add_special=False, parse_special=True):
+    with vocabulary(path) as loaded:
+        return loaded.tokenize(text, add_special, parse_special)

@@ -1,0 +1,148 @@
+"""Models for tests: small random ones of each family, and published ones, as checkpoints and as GGUF files."""
+
+import fcntl
+import functools
+import hashlib
+import json
+import shutil
+import tempfile
+import time
+from pathlib import Path
+from typing import get_args
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from engine.convert import OutputType, convert
+from tests.support import llamacpp, needs
+
+ROOT = Path(__file__).parents[2]
+
+# Every row is a multiple of 256 long, so that K-quants apply.
+_SHARED = {
+    "vocab_size": 512,
+    "hidden_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "bos_token_id": 0,
+    "eos_token_id": [2, 0],
+}
+FAMILIES = {
+    "llama": _SHARED | {"intermediate_size": 512},
+    "granitemoe": _SHARED
+    | {
+        "intermediate_size": 256,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+        "tie_word_embeddings": True,
+        "attention_multiplier": 0.1875,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.625,
+        "logits_scaling": 1.5,
+    },
+}
+
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_CORPUS = """The user asks a question, and the assistant answers it. A system message comes first, if there is one.
+Hello, world! It's a small model with random weights, so what it says means nothing, and we'll never mind that.
+Each token reads only a few of the experts; the router chooses them, and their outputs are weighted and added.
+def total(values):
+    return sum(value * 2 for value in values if value > 100)  # 12345, 2024
+你好世界。今天天气很好。 naïve café 🙂🙂"""
+
+
+def tiny_tokenizer(pre_tokenizer=None, corpus=(_CORPUS,), size=500):
+    """A byte-level BPE. Tokens 0 to 2 are <|endoftext|>, <|im_start|> and <|im_end|>, and the last is <think>."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizer or pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(corpus, trainer)
+    tokenizer.add_tokens(["<think>"])
+    return tokenizer
+
+
+def tiny_checkpoint(folder, family, seed=0, **config):
+    """Weights keep activations near 1, far above transformers' own start, so that every op shows in the logits."""
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **FAMILIES[family] | config)
+    )
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, weight in sorted(model.named_parameters()):
+            mean = 1.0 if name.endswith("norm.weight") else 0.0
+            weight.normal_(mean, 0.25 if weight.ndim == 1 else weight.shape[-1] ** -0.5, generator=generator)
+    folder = Path(folder)
+    model.save_pretrained(folder)
+    tiny_tokenizer().save(str(folder / "tokenizer.json"))
+    tokenizer_config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": "<|endoftext|>",
+        "eos_token": "<|im_end|>",
+        "chat_template": CHAT_TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config))
+    return folder
+
+
+def transformers_logits(folder, tokens):
+    """The logits after every position, in F32."""
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        return model(torch.tensor([list(tokens)])).logits[0].numpy()
+
+
+def tiny_gguf(family, kind="F32"):
+    """The model that `tiny_checkpoint(folder, family)` makes. The file is shared: copy it before changing it."""
+    return _cached_gguf(f"tiny-{family}", kind, lambda scratch: tiny_checkpoint(scratch, family))
+
+
+def real_gguf(repo, kind):
+    return _cached_gguf(repo.split("/")[1], kind, lambda _: needs.checkpoint(repo))
+
+
+def _cached_gguf(name, kind, checkpoint):
+    """A type that the converter does not write comes from llama.cpp's quantiser, by way of F16."""
+    path = _cache() / f"{name}-{kind.lower()}.gguf"
+    with path.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not path.exists():
+            with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+                made = Path(scratch, path.name)
+                if kind in get_args(OutputType):
+                    convert(checkpoint(scratch), made, kind)
+                else:
+                    llamacpp.quantize(_cached_gguf(name, "F16", checkpoint), made, kind)
+                made.rename(path)
+    return path
+
+
+@functools.cache
+def _cache():
+    """A folder for each version of the code that makes the files. Those unused for an hour are removed."""
+    tables = [ROOT / "engine/text/pretokenizers.py", ROOT / "engine/text/end_tokens.py"]
+    sources = [Path(__file__), *tables, *sorted(ROOT.glob("engine/convert/**/*.py"))]
+    folder = ROOT / "build/test-models" / hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    folder.touch()
+    for other in folder.parent.iterdir():
+        if time.time() - other.stat().st_mtime > 3600:
+            shutil.rmtree(other, ignore_errors=True)
+    return folder
