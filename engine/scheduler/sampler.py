@@ -1,8 +1,13 @@
-"""Picks a token from a row of logits, in a few passes over the row and with no sort."""
+"""Picks a token from a row of logits: exactly, with no sort, and seldom weighing the whole vocabulary.
+
+A token's weight is its probability over that of the likeliest. The head is the tokens that weigh enough to matter, and
+all the others together are known to weigh under TAIL_BOUND. They are weighed only for a draw that this cannot settle.
+"""
 
 import math
 import random
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +15,10 @@ from numpy.typing import NDArray
 from engine.backends.step import Logits
 from engine.errors import MoeboxError
 
-COLDEST = 1e-5  # a lower temperature is greedy, which spares its reciprocal from overflow
-BLOCK = 256
+COLDEST = 1e-5  # a lower temperature is greedy, so that dividing by it cannot overflow
+TAIL_BOUND = 0.1
+
+Weights = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
@@ -42,40 +49,77 @@ class Sampler:
                 "the model produced NaN or infinite logits",
                 "its weights may be damaged, so download or convert it again, or try another quantisation",
             )
-        if self._greedy:
-            return best
-        top_k = self._sampling.top_k
-        if not 0 < top_k < len(logits):
-            return self._choose(logits, peak)
-        kept = (logits >= np.partition(logits, -top_k)[-top_k]).nonzero()[0]
-        return int(kept[self._choose(logits[kept], peak)])
+        return best if self._greedy else self._draw(_Row(logits, peak, self._sampling))
 
-    def _choose(self, logits: Logits, peak: float) -> int:
-        sampling = self._sampling
-        weights = logits - peak
-        if sampling.temperature != 1:
-            weights *= 1 / sampling.temperature
-        np.exp(weights, out=weights)
-        nucleus = sampling.top_p * float(weights.sum()) if sampling.top_p < 1 else None
-        if sampling.min_p:
-            weights *= weights >= sampling.min_p  # the likeliest token weighs 1
-        return self._draw(weights) if nucleus is None else self._draw_within(weights, nucleus)
+    def _draw(self, row: "_Row") -> int:
+        tokens, weights = row.head, row.head_weights
+        if row.is_share(row.head_mass, self._uniform()):
+            drawn = self._spin(row.head_sums)
+        else:
+            tokens, weights = np.arange(len(row.weights)), row.weights
+            drawn = self._spin(_running_sums(row.tail_weights))
+        # Top-p and min-p by rejection: a token that they cut takes every lighter one with it.
+        top_p, min_p = self._sampling.top_p, self._sampling.min_p
+        while (top_p < 1 or min_p) and (weight := weights.item(drawn)) < 1:
+            heavier = (weights > weight).nonzero()[0]
+            sums = _running_sums(weights[heavier])
+            if weight >= min_p and not row.is_share(sums.item(-1), top_p):
+                break
+            tokens, weights, drawn = tokens[heavier], weights[heavier], self._spin(sums)
+        return int(tokens[drawn])
 
-    def _draw_within(self, weights: NDArray[np.float32], nucleus: float) -> int:
-        """Top-p by rejection. A token is in the nucleus if the heavier ones weigh less than it in all.
-
-        Where a draw is outside, so is every lighter token, and the next draw is among the heavier ones alone.
-        """
-        drawn = self._draw(weights)
-        heavier = (weights > weights[drawn]).nonzero()[0]
-        weights = weights[heavier]
-        return drawn if float(weights.sum()) < nucleus else int(heavier[self._draw_within(weights, nucleus)])
-
-    def _draw(self, weights: NDArray[np.float32]) -> int:
-        """Draws a block and then a token in it: a running sum of the whole row would cost more than all the rest."""
-        start = BLOCK * self._spin(np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)))
-        return start + self._spin(weights[start : start + BLOCK])
-
-    def _spin(self, weights: NDArray[np.float32]) -> int:
-        sums = np.add.accumulate(weights, dtype=np.float64)
+    def _spin(self, sums: NDArray[np.float64]) -> int:
         return int(sums.searchsorted(self._uniform() * sums.item(-1), "right"))
+
+
+class _Row:
+    """The distribution after temperature and top-k."""
+
+    def __init__(self, logits: Logits, peak: float, sampling: Sampling) -> None:
+        self._logits, self._peak, self._temperature = logits, peak, sampling.temperature
+        self._has_tail = not 0 < sampling.top_k < len(logits)
+        if self._has_tail:
+            self.head = (logits >= peak + sampling.temperature * math.log(TAIL_BOUND / len(logits))).nonzero()[0]
+        else:
+            self.head = _top(logits, sampling.top_k)
+        self.head_weights = self._weigh(logits[self.head])
+        self.head_sums = _running_sums(self.head_weights)
+        self.head_mass: float = self.head_sums.item(-1)
+
+    def is_share(self, mass: float, share: float) -> bool:
+        """Whether `mass` is at least `share` of the whole row's."""
+        if mass < share * self.head_mass:
+            return False
+        if not self._has_tail or mass >= share * (self.head_mass + TAIL_BOUND):
+            return True
+        return mass >= share * (self.head_mass + float(self.tail_weights.sum()))
+
+    @cached_property
+    def weights(self) -> Weights:
+        return self._weigh(self._logits)
+
+    @cached_property
+    def tail_weights(self) -> Weights:
+        weights = self.weights.copy()
+        weights[self.head] = 0
+        return weights
+
+    def _weigh(self, logits: Logits) -> Weights:
+        weights = logits - self._peak
+        if self._temperature != 1:
+            weights /= self._temperature
+        np.exp(weights, out=weights)
+        return weights
+
+
+def _top(logits: Logits, k: int) -> NDArray[np.intp]:
+    """The k-th largest of a few of the logits is a floor that rules out most of the row in one comparison."""
+    few = logits[:: min(32, len(logits) // k)]
+    tokens = (logits >= np.partition(few, -k)[-k]).nonzero()[0]
+    kept = logits[tokens]
+    top: NDArray[np.intp] = tokens[kept >= np.partition(kept, -k)[-k]]
+    return top
+
+
+def _running_sums(weights: Weights) -> NDArray[np.float64]:
+    return np.add.accumulate(weights, dtype=np.float64)
