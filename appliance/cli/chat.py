@@ -1,0 +1,178 @@
+"""`moebox chat`: a conversation in the terminal. Replies go to stdout, and all else to stderr."""
+
+import io
+import json
+import os
+import sys
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from appliance.cli.client import Client, model_route
+from appliance.cli.options import with_settings
+from engine.errors import MoeboxError
+from engine.settings import Settings, flag_name
+
+TEMPERATURE, TOP_P = 0.6, 0.95
+
+# A model's text must not drive the terminal: these are the C0 and C1 controls, and the overrides of text direction.
+_CONTROLS = {*range(0x20), *range(0x7F, 0xA0), *range(0x202A, 0x202F), *range(0x2066, 0x206A)} - {*b"\n\t"}
+_HARMLESS = dict.fromkeys(_CONTROLS, "\ufffd") | {ord("\r"): ""}
+
+
+@dataclass(frozen=True)
+class Ending:
+    finish_reason: str
+    prompt_tokens: int
+    prefill_tps: float
+    completion_tokens: int
+    decode_tps: float
+
+    def __str__(self) -> str:
+        return (
+            f"[read {self.prompt_tokens} tokens at {self.prefill_tps:.1f} tokens/s, "
+            f"wrote {self.completion_tokens} at {self.decode_tps:.1f} tokens/s"
+            f"{', and the context is full' if self.finish_reason == 'length' else ''}]"
+        )
+
+
+Messages = list[dict[str, str]]
+Pieces = Generator[str | Ending, None, None]  # closing it cancels the reply
+Answer = Callable[[Messages], Pieces]
+
+
+@with_settings
+def chat(
+    model: Annotated[str, typer.Argument(help="A name in the library, or a GGUF file or its folder.")],
+    settings: Settings,
+) -> None:
+    """Chat with a model: through the daemon for a name, by itself for a file.
+
+    Each line is one message. Ctrl-C stops a reply, and Ctrl-D leaves.
+    """
+    is_file = os.path.exists(model) or model.startswith(("/", ".")) or model.endswith(".gguf")  # noqa: PTH110
+    with (_by_itself if is_file else _through_daemon)(model, settings) as answer:
+        _converse(answer)
+
+
+@contextmanager
+def _through_daemon(name: str, settings: Settings) -> Iterator[Answer]:
+    for setting in settings.model_dump(exclude_none=True):
+        remedy = "give it to `moebox start`, or chat with the model's file"
+        raise MoeboxError(f"{flag_name(setting)} cannot change a model that the daemon runs", remedy)
+    client = Client.from_environment()
+    client.request("GET", model_route(name))  # an unknown name is refused before anything is typed
+
+    def answer(messages: Messages) -> Pieces:
+        body = {"model": name, "messages": messages, "temperature": TEMPERATURE, "top_p": TOP_P}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        with client.stream("POST", "/v1/chat/completions", body) as response:
+            yield from _read_stream(response.iter_lines())
+
+    yield answer
+
+
+def _read_stream(lines: Iterator[str]) -> Pieces:
+    remedy = "`moebox logs` may say more"
+    reason = ""
+    for chunk in (json.loads(line.removeprefix("data:")) for line in lines if line.startswith("data: {")):
+        if "error" in chunk:
+            raise MoeboxError(chunk["error"]["message"], remedy)
+        for choice in chunk["choices"]:
+            reason = choice["finish_reason"]
+            yield choice["delta"].get("content", "")
+        if usage := chunk.get("usage"):
+            prefill_tps, decode_tps = chunk["timings"]["prefill_tps"], chunk["timings"]["decode_tps"]
+            yield Ending(reason, usage["prompt_tokens"], prefill_tps, usage["completion_tokens"], decode_tps)
+    if not reason:
+        raise MoeboxError("the reply was cut off", remedy)
+
+
+@contextmanager
+def _by_itself(argument: str, settings: Settings) -> Iterator[Answer]:
+    # Imported here, so that a chat through the daemon starts at once.
+    from appliance.cli.local import plan_here, resolve_model
+    from engine.scheduler.request import Outcome
+    from engine.scheduler.sampler import Sampling
+    from engine.server.loading import load_model
+    from engine.server.reply import Chat, Query
+    from engine.server.service import Service
+
+    def answer(messages: Messages) -> Pieces:
+        query = Query(Chat(messages), None, Sampling(TEMPERATURE, top_p=TOP_P), stops=(), stream=True)
+        with closing(service.ask(query, disconnected=lambda: False)) as reply:
+            for event in reply:
+                if isinstance(event, str):
+                    yield event
+                elif isinstance(event, Outcome):
+                    if event.error:
+                        raise event.error
+                    yield Ending(
+                        event.reason, event.prompt_tokens, event.prefill_tps, event.completion_tokens, event.decode_tps
+                    )
+
+    path = resolve_model(argument)
+    *_, plan = plan_here(path, settings)
+    with Service(argument, plan, partial(load_model, path, plan, settings)) as service:
+        service.wait_until_ready()
+        yield answer
+
+
+def _converse(answer: Answer) -> None:
+    assert isinstance(sys.stdin, io.TextIOWrapper) and isinstance(sys.stdout, io.TextIOWrapper)
+    sys.stdin.reconfigure(errors="surrogateescape")
+    sys.stdout.reconfigure(errors="replace")
+    typed = sys.stdin.isatty()
+    messages: Messages = []
+    for line in _typed_lines() if typed else sys.stdin:
+        if not (text := line.removeprefix("\ufeff").rstrip("\r\n")).strip():
+            continue
+        try:
+            asked = [*messages, {"role": "user", "content": _require_text(text)}]
+            if reply := _print_reply(answer(asked)):
+                messages = [*asked, {"role": "assistant", "content": reply}]
+        except MoeboxError as error:
+            harmless = MoeboxError(error.cause.translate(_HARMLESS), error.remedy.translate(_HARMLESS))
+            if not typed:
+                raise harmless from error
+            print(f"moebox: {harmless}", file=sys.stderr)  # and the conversation so far is kept
+
+
+def _typed_lines() -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401  (gives `input` line editing and history)
+
+    print("Ctrl-C stops a reply, and Ctrl-D leaves.", file=sys.stderr)
+    with suppress(EOFError):
+        while True:
+            yield input("> " if sys.stdout.isatty() else "")
+    print(file=sys.stderr)
+
+
+def _require_text(line: str) -> str:
+    try:
+        line.encode()
+    except UnicodeEncodeError as error:
+        raise MoeboxError(f"the input is not {sys.stdin.encoding} text", "convert it, or set the locale") from error
+    return line
+
+
+def _print_reply(pieces: Pieces) -> str:
+    """Returns the text, as far as it came."""
+    reply, note = "", "[stopped]"
+    try:
+        with suppress(KeyboardInterrupt), closing(pieces):
+            for piece in pieces:
+                if isinstance(piece, Ending):
+                    note = str(piece)
+                else:
+                    reply += piece
+                    print(piece.translate(_HARMLESS), end="", flush=True)
+    finally:
+        print(flush=True)
+    print(note, file=sys.stderr)
+    return reply

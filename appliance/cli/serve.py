@@ -1,0 +1,56 @@
+"""`moebox serve`: one model on a port, with no daemon."""
+
+import logging
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from appliance.cli.local import plan_here, resolve_model
+from appliance.cli.options import with_settings
+from appliance.home import DEFAULT_HOST, key_from_environment
+from engine.errors import MoeboxError
+from engine.server.access import is_loopback, require_key, require_local
+from engine.server.app import create_app
+from engine.server.listen import bind_port, serving
+from engine.server.loading import load_model
+from engine.server.service import Service
+from engine.settings import Settings
+
+DEFAULT_PORT = 8471
+
+log = logging.getLogger(__name__)
+
+
+@with_settings
+def serve(
+    model: Annotated[str, typer.Argument(help="A GGUF file, its folder, or a name in the library.")],
+    settings: Settings,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = DEFAULT_HOST,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port; 0 takes a free one.")] = DEFAULT_PORT,
+    name: Annotated[str | None, typer.Option(help="The model's name in the API; by default, the file's.")] = None,
+) -> None:
+    """Serve one model through the OpenAI API, with no daemon.
+
+    Where MOEBOX_API_KEY is set, every request but /health must carry it. Listening beyond loopback needs it.
+    """
+    key = key_from_environment()
+    if not key and not is_loopback(host):
+        raise MoeboxError(f"--host {host!r:.80} is not loopback, and there is no key", "set MOEBOX_API_KEY")
+    path = resolve_model(model)
+    listener = bind_port(host, port)
+    file, _, plan = plan_here(path, settings)
+    name = name or (file.paths[0].stem if path == Path(model) else model)
+    service = Service(name, plan, partial(load_model, path, plan, settings))
+    app = create_app(service)
+    if key:
+        require_key(app, key)
+    else:
+        require_local(app)
+    url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
+    with serving(service, app, listener):
+        log.info("loading %s, to serve it at %s", name, url)
+        service.wait_until_ready()
+        service.wait_until_ended()
+        raise typer.Exit(1)

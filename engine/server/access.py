@@ -1,0 +1,44 @@
+"""Who may use a model that is served on a port."""
+
+import hmac
+import ipaddress
+import re
+
+from flask import Flask, request
+
+from engine.server.errors import ApiError
+from engine.server.keys import presented_key
+
+HOST_HEADER = re.compile(r"(?:\[(?P<ipv6>[^]]+)\]|(?P<name>[^:]+))(?::\d+)?")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def require_key(app: Flask, key: str) -> None:
+    @app.before_request
+    def check() -> None:
+        # WSGI hands a header's bytes over as Latin-1.
+        presented = (presented_key(request.headers) or "").encode("latin-1")
+        if request.endpoint != "health" and not hmac.compare_digest(presented, key.encode()):
+            cause = "the key is wrong" if presented else "this server wants a key"
+            raise ApiError(401, "invalid_api_key", cause, "send its MOEBOX_API_KEY as `Authorization: Bearer KEY`")
+
+
+def require_local(app: Flask) -> None:
+    """With no key, a web page could post to loopback from the user's browser, or rebind its own name to it."""
+
+    @app.before_request
+    def check() -> None:
+        host, origin = request.headers.get("Host", "localhost"), request.headers.get("Origin")
+        match = HOST_HEADER.fullmatch(host)
+        if not match or not is_loopback(match["ipv6"] or match["name"]):
+            cause = f"a server with no key does not answer to the name {host!r:.80}"
+            raise ApiError(403, "foreign_host", cause, "use localhost, or start it with MOEBOX_API_KEY set")
+        if origin not in (None, f"http://{host}"):
+            cause = f"a server with no key does not answer pages from {origin!r:.80}"
+            raise ApiError(403, "foreign_origin", cause, "start it with MOEBOX_API_KEY set")

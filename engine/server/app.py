@@ -1,0 +1,47 @@
+"""The Flask app of one model."""
+
+from flask import Flask, Response, jsonify, request
+from werkzeug.exceptions import HTTPException
+
+from engine.server import openai
+from engine.server.errors import ApiError, openai_error
+from engine.server.service import REPORT, Service
+from engine.server.spec import MAX_BODY_BYTES
+from engine.units import format_bytes
+
+
+def create_app(service: Service) -> Flask:
+    app = Flask(__name__, static_folder=None)
+    app.config["MAX_CONTENT_LENGTH"] = MAX_BODY_BYTES
+    app.register_blueprint(openai.routes(service))
+    app.register_error_handler(ApiError, _refuse)
+    app.register_error_handler(HTTPException, _refuse_http)
+
+    @app.get("/health")
+    def health() -> Response:
+        service.require_ready()
+        return jsonify(status="ok")
+
+    return app
+
+
+def _refuse(error: ApiError) -> Response:
+    response = jsonify(openai_error(error.status, str(error), error.code, error.param))
+    response.status_code = error.status
+    if error.status in (429, 503):
+        response.headers["Retry-After"] = "1"
+    elif error.status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response
+
+
+def _refuse_http(error: HTTPException) -> Response:
+    status = error.code or 500
+    if status == 413:
+        cause = f"the request is larger than {format_bytes(MAX_BODY_BYTES)}"
+        return _refuse(ApiError(status, "request_too_large", cause, "send a shorter one"))
+    cause = f"{request.method} {request.path:.80} got {status} {error.name}"
+    remedy = REPORT if status >= 500 else "use GET /v1/models, POST /v1/chat/completions or POST /v1/completions"
+    response = _refuse(ApiError(status, error.name.lower().replace(" ", "_"), cause, remedy))
+    response.headers.extend((name, value) for name, value in error.get_headers() if name == "Allow")
+    return response

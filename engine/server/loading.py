@@ -1,0 +1,22 @@
+"""From a file and a Plan to everything that serves it."""
+
+from pathlib import Path
+
+from engine.backends.cpu.backend import CpuBackend
+from engine.families import build_graph
+from engine.modelfile.model import open_model
+from engine.planner.plan import Plan
+from engine.server.service import Loaded, Progress
+from engine.settings import Settings
+from engine.text.template import ChatTemplate
+from engine.text.tokenizer import Tokenizer
+
+
+def load_model(path: Path, plan: Plan, settings: Settings, progress: Progress) -> Loaded:
+    plan.require_fit()
+    model = open_model(path)
+    graph = build_graph(model)
+    tokenizer = Tokenizer(model.metadata)
+    template = ChatTemplate(model.metadata, settings.chat_template)
+    backend = CpuBackend(model, graph, plan, progress)
+    return Loaded(backend, tokenizer, template, backend.degraded)

@@ -1,0 +1,156 @@
+"""One model in service: the thread that loads it and then runs its steps, and the way in for requests."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Self
+
+from engine.backends.step import Backend
+from engine.errors import MoeboxError
+from engine.planner.plan import Plan
+from engine.scheduler.generator import Generator
+from engine.scheduler.request import ContextError, QueueFullError, Request
+from engine.server.errors import ApiError
+from engine.server.prompts import encode_prompt
+from engine.server.reply import Query, Reply
+from engine.server.spec import DRAIN_SECONDS, WorkerStatus
+from engine.text.template import ChatTemplate
+from engine.text.tokenizer import Tokenizer
+
+LAST_STEP_SECONDS = 2  # how long past the drain `stop` waits for a step, or a load, that is under way
+REPORT = "start the model again, and report this with its log"
+
+log = logging.getLogger(__name__)
+
+Progress = Callable[[int, int], None]  # bytes done, and bytes in all
+
+
+@dataclass(frozen=True)
+class Loaded:
+    backend: Backend
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    degraded: tuple[str, ...] = ()
+
+
+def _stopping() -> ApiError:
+    return ApiError(503, "model_stopping", "the model is stopping", "try again once it has been started")
+
+
+class Service:
+    def __init__(self, name: str, plan: Plan, load: Callable[[Progress], Loaded]) -> None:
+        self.name = name
+        self.plan = plan
+        self.created = int(time.time())
+        self.status = WorkerStatus(state="loading", version=version("moebox"))
+        self._load = load
+        self._serving: tuple[Loaded, Generator] | None = None
+        self._failure: MoeboxError | None = None
+        self._deadline = math.inf  # finite once it is stopping
+        self._door = threading.Lock()  # no request gets in after the deadline is set, when none might run it
+        self._work, self._settled, self._ended = threading.Event(), threading.Event(), threading.Event()
+
+    def __enter__(self) -> Self:
+        threading.Thread(target=self._run, name="engine", daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def wait_until_ready(self) -> None:
+        """Raises the cause if the load fails."""
+        self._settled.wait()
+        if self._serving is None:
+            raise self._failure or _stopping()
+
+    def wait_until_ended(self) -> None:
+        """Unless `stop` is called, only a crash ends a model that is ready."""
+        self._ended.wait()
+
+    def stop(self) -> None:
+        """Refuses new requests, and gives the others time to finish."""
+        self._close_door(DRAIN_SECONDS)
+        self._work.set()
+        self._ended.wait(self._deadline - time.monotonic() + LAST_STEP_SECONDS)
+
+    def require_ready(self) -> tuple[Loaded, Generator]:
+        if self._failure:
+            raise ApiError(503, "model_failed", self._failure.cause, self._failure.remedy)
+        if self._deadline < math.inf:
+            raise _stopping()
+        if self._serving is None:
+            raise ApiError(503, "model_loading", "the model is still loading", "try again once /health answers 200")
+        return self._serving
+
+    def ask(self, query: Query, disconnected: Callable[[], bool]) -> Reply:
+        """Queues a request, or raises an ApiError. The caller closes the reply."""
+        loaded, generator = self.require_ready()
+        reply = Reply(query, loaded.tokenizer, disconnected)
+        try:
+            tokens = encode_prompt(query.prompt, loaded.tokenizer, loaded.template, self.plan.context)
+            with self._door:
+                self.require_ready()
+                generator.submit(Request(tokens, query.max_tokens, query.sampling, reply))
+        except ApiError:
+            raise
+        except QueueFullError as error:
+            raise ApiError(429, "queue_full", error.cause, error.remedy) from error
+        except MoeboxError as error:
+            code = "context_length_exceeded" if isinstance(error, ContextError) else "invalid_prompt"
+            raise ApiError(400, code, error.cause, error.remedy) from error
+        self._work.set()
+        return reply
+
+    def _run(self) -> None:
+        try:
+            loaded = self._load(self._report_progress)
+            generator = Generator(loaded.backend, self.plan, loaded.tokenizer.end_tokens)
+            self._serving = loaded, generator
+            self._report(state="ready", loaded_bytes=self.status.total_bytes, degraded=loaded.degraded)
+            for cause in loaded.degraded:
+                log.warning("degraded: %s", cause)
+            log.info("%s is ready, with a context of %d tokens", self.name, self.plan.context)
+            self._settled.set()
+            self._run_steps(generator)
+        except Exception as error:
+            self._fail(error)
+        finally:
+            self._close_door(0)
+            self._settled.set()
+            if self._serving:
+                loaded, generator = self._serving
+                generator.abort(self._failure or _stopping())
+                loaded.template.close()
+            self._ended.set()
+
+    def _run_steps(self, generator: Generator) -> None:
+        while (deadline := self._deadline) > time.monotonic():
+            if generator.step():
+                continue
+            if deadline < math.inf:
+                return
+            self._work.wait()
+            self._work.clear()
+
+    def _close_door(self, grace: float) -> None:
+        with self._door:
+            self._deadline = min(self._deadline, time.monotonic() + grace)
+
+    def _report_progress(self, done: int, total: int) -> None:
+        if self._deadline < math.inf:
+            raise _stopping()
+        self._report(loaded_bytes=done, total_bytes=total)
+
+    def _fail(self, error: Exception) -> None:
+        if self._serving or not isinstance(error, MoeboxError):
+            log.error("the engine crashed", exc_info=error)
+            error = MoeboxError(f"the engine crashed with {error!r:.300}", REPORT)
+        self._failure = error
+        self._report(state="failed", cause=error.cause, remedy=error.remedy)
+
+    def _report(self, **changes: object) -> None:
+        self.status = self.status.model_copy(update=changes)

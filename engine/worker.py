@@ -1,0 +1,68 @@
+"""`python -m engine.worker SPEC.json`: one model, served on a unix socket for the daemon."""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+import threading
+from functools import partial
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from engine.errors import MoeboxError
+from engine.server.app import create_app
+from engine.server.listen import bind_path, serving
+from engine.server.loading import load_model
+from engine.server.service import Service
+from engine.server.spec import WorkerSpec
+
+log = logging.getLogger(__name__)
+
+
+def read_spec(path: Path) -> WorkerSpec:
+    try:
+        return WorkerSpec.model_validate_json(path.read_bytes())
+    except (OSError, ValidationError) as error:
+        raise MoeboxError(f"cannot read the spec {path} ({error})", "start the model through the daemon") from error
+
+
+def stop_when_stdin_closes() -> None:
+    while os.read(sys.stdin.fileno(), 4096):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def run(spec: WorkerSpec) -> int:
+    service = Service(spec.name, spec.plan, partial(load_model, spec.model, spec.plan, spec.settings))
+    app = create_app(service)
+    app.add_url_rule("/status", "status", lambda: service.status.model_dump(mode="json"))
+    with serving(service, app, bind_path(spec.socket)):
+        log.info("loading %s from %s", spec.name, spec.model)
+        try:
+            service.wait_until_ready()
+        except MoeboxError as error:
+            log.error("%s", error)
+            threading.Event().wait()  # the supervisor reads the cause from /status, and then stops this process
+        service.wait_until_ended()
+        return 1
+    return 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m engine.worker", description=__doc__)
+    parser.add_argument("spec", type=Path)
+    parser.add_argument("--exit-with-stdin", action="store_true", help="stop when the parent closes the pipe, or dies")
+    arguments = parser.parse_args()
+    if arguments.exit_with_stdin:
+        threading.Thread(target=stop_when_stdin_closes, name="stdin", daemon=True).start()
+    try:
+        return run(read_spec(arguments.spec))
+    except MoeboxError as error:
+        print(error, file=sys.stderr)
+        return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())
