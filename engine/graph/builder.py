@@ -86,7 +86,7 @@ class Builder:
         if self._unused:
             names = ", ".join(itertools.islice(self._unused, 3))
             raise MoeboxError(
-                f"{self.keys.source} has {len(self._unused)} tensors that a {self.architecture} model does not ({names})",
+                f"{self.keys.source} has {len(self._unused)} tensors that {self.architecture} does not use ({names})",
                 "this variant of the architecture is not supported, so choose another model",
             )
         ops, op_layers = zip(*self._narrow_to_outputs(), strict=True)

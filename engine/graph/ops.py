@@ -6,8 +6,9 @@ An op reads the Buffers and weights among its fields and writes `out`, which not
 from dataclasses import dataclass
 from typing import TypeVar
 
-from engine.modelfile.header import TensorInfo as Weight
+from engine.modelfile.header import TensorInfo
 
+Weight = TensorInfo
 T = TypeVar("T")
 
 

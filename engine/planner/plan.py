@@ -9,6 +9,7 @@ from engine.settings import CacheType, Isa
 from engine.units import MIB
 
 HOST = "cpu"
+CACHE_NUMBER_BYTES: dict[CacheType, int] = {"f16": 2, "f32": 4}
 
 Purpose = Literal["weights", "experts", "cache", "buffers", "scratch", "runtime"]
 
@@ -66,6 +67,10 @@ class Plan(Frozen):
     @property
     def host_mib(self) -> int:
         return -(-sum(each.bytes for each in self.allocations if each.device == HOST) // MIB)
+
+    @property
+    def cpus(self) -> list[int]:
+        return [cpu for node in self.nodes for cpu in node.cpus]
 
     def require_fit(self) -> None:
         if self.refusal:

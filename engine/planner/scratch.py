@@ -1,4 +1,4 @@
-"""The working memory of the CPU kernels. The native ops check these sizes when they are built."""
+"""The working memory of the CPU kernels. The native ops take it piece by piece, and check that it is enough."""
 
 from engine.graph.graph import Graph
 from engine.graph.ops import Attention, Experts, FeedForward, Matmul, Op, Weight

@@ -1,0 +1,55 @@
+"""Turns a Graph's ops into native ones."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from engine.backends.cpu import _native
+from engine.backends.cpu.operands import Operands
+from engine.graph import ops
+
+Stage = list[ops.Op]  # the ops that one native op computes
+
+
+def fuse(graph_ops: Sequence[ops.Op]) -> list[Stage]:
+    """Joins consecutive matmuls of one input."""
+    stages: list[Stage] = []
+    for op in graph_ops:
+        before = stages[-1][-1] if stages else None
+        if isinstance(op, ops.Matmul) and isinstance(before, ops.Matmul) and op.x == before.x:
+            stages[-1].append(op)
+        else:
+            stages.append([op])
+    return stages
+
+
+def lower(stage: Stage, memory: Operands) -> object:
+    op = stage[0]
+    buffer, matrix, out = memory.buffer, memory.matrix, memory.buffer(op.out)
+    match op:
+        case ops.Embed():
+            return _native.Embed(out, matrix(op.table), op.scale)
+        case ops.Select():
+            return _native.Select(out, buffer(op.x))
+        case ops.Norm():
+            return _native.Norm(out, buffer(op.x), memory.floats(op.weight).tolist(), op.epsilon)
+        case ops.Add():
+            return _native.Add(out, buffer(op.x), buffer(op.y), op.scale)
+        case ops.Angles():
+            frequencies = np.array(op.frequencies, np.float32) / (memory.floats(op.divisors) if op.divisors else 1)
+            return _native.Angles(out, frequencies.tolist(), op.magnitude)
+        case ops.Rope():
+            return _native.Rope(out, buffer(op.x), buffer(op.angles), op.head_size, op.offset, op.interleaved)
+        case ops.Matmul():
+            matmuls = [each for each in stage if isinstance(each, ops.Matmul)]
+            projections = [_native.Projection(buffer(m.out), matrix(m.weight, m.bias), m.scale) for m in matmuls]
+            return _native.Matmuls(buffer(op.x), projections)
+        case ops.Attention():
+            return _native.Attention(out, buffer(op.q), buffer(op.k), buffer(op.v), memory.cache(op.cache), op.scale)
+        case ops.Route():
+            return _native.Route(out, buffer(op.logits))
+        case ops.FeedForward():
+            weights = matrix(op.gate, op.gate_bias), matrix(op.up, op.up_bias), matrix(op.down, op.down_bias)
+            routing = buffer(op.routing) if isinstance(op, ops.Experts) else None
+            return _native.Experts(out, buffer(op.x), *weights, routing)
+    raise TypeError(f"{type(op).__name__} has no native form")

@@ -1,0 +1,27 @@
+"""Host memory for caches, buffers and scratch."""
+
+import contextlib
+import mmap
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.errors import MoeboxError
+from engine.units import format_bytes
+
+Bytes = NDArray[np.uint8]
+
+
+def allocate(size: int) -> Bytes:
+    """Zeroed and page-aligned. Every page is touched now, so that a shortage shows at load and not in a reply."""
+    try:
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise MoeboxError(
+            f"cannot allocate {format_bytes(size)} ({error.strerror})", "lower --cache-tokens, or free some memory"
+        ) from error
+    with contextlib.suppress(OSError):  # only a hint, and not every kernel has huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    array = np.frombuffer(memory, np.uint8)
+    array[:: mmap.PAGESIZE] = 0
+    return array

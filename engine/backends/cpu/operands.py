@@ -1,0 +1,50 @@
+"""A Graph's weights, buffers and caches in memory, and as the native ops take them."""
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.backends.cpu import _native
+from engine.backends.cpu.memory import allocate
+from engine.graph.graph import Graph
+from engine.graph.ops import Buffer, Cache, Weight
+from engine.modelfile.mapping import MappedWeights
+from engine.planner.buffers import lay_out_buffers
+from engine.planner.plan import CACHE_NUMBER_BYTES, Plan
+
+Floats = NDArray[np.float32]
+
+
+class Operands:
+    """Owns the memory that native ops point into, so it must outlive them."""
+
+    def __init__(self, weights: MappedWeights, graph: Graph, plan: Plan) -> None:
+        self._weights, self._plan = weights, plan
+        self._layout = lay_out_buffers(graph, plan.chunk_size, plan.max_outputs)
+        self._arena = allocate(self._layout.nbytes)
+        page_bytes = CACHE_NUMBER_BYTES[plan.cache_type] * plan.page_tokens
+        self._caches = {
+            cache: allocate(plan.cache_pages[cache.group] * page_bytes * cache.token_values) for cache in graph.caches
+        }
+        self._biases: list[Floats] = []
+
+    def rows(self, buffer: Buffer) -> Floats:
+        count = self._plan.max_outputs if buffer.per_output else self._plan.chunk_size
+        return np.ndarray((count, buffer.width), np.float32, self._arena, self._layout.offsets[buffer])
+
+    def buffer(self, buffer: Buffer) -> _native.Buffer:
+        return _native.Buffer(self.rows(buffer), buffer.per_output)
+
+    def floats(self, weight: Weight) -> Floats:
+        """For norms and biases, which are small."""
+        return gguf.dequantize(self._weights.stored(weight), weight.type)
+
+    def matrix(self, weight: Weight, bias: Weight | None = None) -> _native.Matrix:
+        stored = self._weights.stored(weight)
+        if bias:
+            self._biases.append(self.floats(bias))
+        return _native.Matrix(stored.reshape(-1, *stored.shape[-2:]), weight.type, self._biases[-1] if bias else None)
+
+    def cache(self, cache: Cache) -> _native.Cache:
+        kind = gguf.GGMLQuantizationType[self._plan.cache_type.upper()]
+        return _native.Cache(self._caches[cache], kind, cache.group, cache.heads, cache.key_size, cache.value_size)

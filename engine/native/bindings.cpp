@@ -1,0 +1,124 @@
+// The module engine.backends.cpu._native. It keeps pointers into the arrays that it is given, and copies none of them.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include "probe.h"
+#include "program.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace moebox {
+namespace {
+
+template <class T, class... Constraints>
+using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu, Constraints...>;
+using SegmentFields = std::tuple<std::vector<int>, int, std::vector<std::vector<int>>, int>;
+
+std::span<u8> span_of(const Array<u8>& array) { return {array.data(), array.size()}; }
+
+const FormatKernels& format_of(const Kernels& kernels, int type) {
+  require(type >= 0 && type < kFormatSlots && kernels.formats[type].block_values, "there is no kernel for that type");
+  return kernels.formats[type];
+}
+
+void make_matrix(Matrix* self, Array<const u8, nb::ndim<3>> stored, int type, std::optional<Array<const float>> bias) {
+  static const Kernels portable = portable_kernels();
+  const FormatKernels& format = format_of(portable, type);
+  const size_t row_bytes = stored.shape(2);
+  require(row_bytes % format.block_bytes == 0, "a row must be whole blocks");
+  require(!bias || bias->size() == stored.shape(0) * stored.shape(1), "a bias needs a number for each row");
+  const int columns = static_cast<int>(row_bytes / format.block_bytes * format.block_values);
+  *self = {stored.data(), type, static_cast<int>(stored.shape(0)), static_cast<int>(stored.shape(1)), columns,
+           row_bytes, bias ? bias->data() : nullptr};
+}
+
+void bind_kernels(nb::module_& m) {
+  m.def("available_isas", available_isas);
+  nb::class_<Kernels>(m, "Kernels")
+      .def("__init__", [](Kernels* self, const std::string& isa) { new (self) Kernels(kernels_for(isa)); })
+      .def("adopt", [](Kernels& self, int type, const Kernels& other) { self.formats[type] = format_of(other, type); });
+  m.def("read_bandwidth", [](Array<const u8> memory, int threads, std::vector<int> cpus) {
+    const nb::gil_scoped_release unlocked;
+    Pool pool(threads, std::move(cpus));
+    return read_bandwidth(pool, memory.data(), memory.size());
+  });
+}
+
+// An array that had to be converted would be a temporary, so none is: hence `noconvert`.
+void bind_operands(nb::module_& m) {
+  nb::class_<Buffer>(m, "Buffer").def(
+      "__init__",
+      [](Buffer* self, Array<float, nb::ndim<2>> rows, bool per_output) {
+        *self = {rows.data(), static_cast<int>(rows.shape(1)), per_output};
+      },
+      "rows"_a.noconvert(), "per_output"_a);
+  nb::class_<Matrix>(m, "Matrix").def("__init__", make_matrix, "stored"_a.noconvert(), "type"_a, "bias"_a.noconvert().none());
+  nb::class_<Cache>(m, "Cache").def(
+      "__init__",
+      [](Cache* self, Array<u8> memory, int type, int group, int heads, int key_size, int value_size) {
+        *self = {memory.data(), type, group, heads, key_size, value_size};
+      },
+      "memory"_a.noconvert(), "type"_a, "group"_a, "heads"_a, "key_size"_a, "value_size"_a);
+}
+
+// Binds a struct whose constructor takes its fields in order.
+template <class T, class... Fields>
+void bind_struct(nb::module_& m, const char* name) {
+  nb::class_<T>(m, name).def("__init__", [](T* self, Fields... fields) { new (self) T{std::move(fields)...}; });
+}
+
+void bind_ops(nb::module_& m) {
+  using Floats = std::vector<float>;
+  bind_struct<Embed, Buffer, Matrix, float>(m, "Embed");
+  bind_struct<Select, Buffer, Buffer>(m, "Select");
+  bind_struct<Norm, Buffer, Buffer, Floats, float>(m, "Norm");
+  bind_struct<Add, Buffer, Buffer, Buffer, float>(m, "Add");
+  bind_struct<Angles, Buffer, Floats, float>(m, "Angles");
+  bind_struct<Rope, Buffer, Buffer, Buffer, int, int, bool>(m, "Rope");
+  bind_struct<Projection, Buffer, Matrix, float>(m, "Projection");
+  bind_struct<Matmuls, Buffer, std::vector<Projection>>(m, "Matmuls");
+  bind_struct<Attention, Buffer, Buffer, Buffer, Buffer, Cache, float>(m, "Attention");
+  bind_struct<Route, Buffer, Buffer>(m, "Route");
+  bind_struct<Experts, Buffer, Buffer, Matrix, Matrix, Matrix, std::optional<Buffer>>(m, "Experts");
+}
+
+void bind_program(nb::module_& m) {
+  bind_struct<Limits, int, int, int, std::vector<int>>(m, "Limits");
+  nb::class_<Program>(m, "Program")
+      .def(
+          "__init__",
+          [](Program* self, const Kernels& kernels, int threads, std::vector<int> cpus, Limits limits,
+             Array<u8> shared_scratch, Array<u8> thread_scratch) {
+            new (self) Program(kernels, threads, std::move(cpus), std::move(limits), span_of(shared_scratch),
+                               span_of(thread_scratch));
+          },
+          "kernels"_a, "threads"_a, "cpus"_a, "limits"_a, "shared_scratch"_a.noconvert(), "thread_scratch"_a.noconvert())
+      .def("append", &Program::append)
+      .def_prop_ro("pinned_as_asked", [](const Program& self) { return self.pool().pinned_as_asked(); })
+      .def("run", [](Program& self, std::vector<SegmentFields> fields, size_t first, size_t end) {
+        const nb::gil_scoped_release unlocked;
+        std::vector<Segment> segments;
+        for (auto& [tokens, start, pages, outputs] : fields) {
+          segments.push_back({std::move(tokens), start, std::move(pages), outputs});
+        }
+        return self.run(std::move(segments), first, end);
+      });
+}
+
+}  // namespace
+}  // namespace moebox
+
+NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // a worker's engine thread may still hold its program when the process exits
+  m.attr("PAGE_TOKENS") = moebox::kPageTokens;
+  moebox::bind_kernels(m);
+  moebox::bind_operands(m);
+  moebox::bind_ops(m);
+  moebox::bind_program(m);
+}

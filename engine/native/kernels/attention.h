@@ -1,0 +1,241 @@
+// Attention over a paged cache, a page at a time, with a running softmax. Each page is first widened to float32.
+//
+// With many queries, a vector's lanes are queries, so that no step sums across lanes. With few, they are the values
+// within a head. Both take any head size.
+#pragma once
+
+#include "kernels/float_product.h"
+#include "kernels/rows.h"
+
+namespace moebox {
+namespace {
+
+constexpr float kNoPeak = -1e30f;  // finite, so that a query that has seen nothing yet makes no NaN
+constexpr float kMasked = -__builtin_inff();
+
+MOEBOX_INLINE int whole_vectors(int count) { return (count + kLanes - 1) / kLanes * kLanes; }
+
+// Walks the pages of an Attend. Rows are padded with zeros to whole vectors.
+struct PageReader {
+  const Attend& task;
+  const int key_stride = whole_vectors(task.head.key_size), value_stride = whole_vectors(task.head.value_size);
+  float* const keys = static_cast<float*>(task.scratch);
+  float* const values = keys + kPageTokens * key_stride;
+  float* const spare = values + kPageTokens * value_stride;  // the rest of the scratch
+  int position = task.begin, tokens = 0;
+  const u8* following = nullptr;  // the next page in memory
+
+  bool next() {
+    position += tokens;
+    if (position >= task.end) return false;
+    const CachedHead& head = task.head;
+    const int index = position / kPageTokens, slot = position % kPageTokens;
+    tokens = lesser(kPageTokens - slot, task.end - position);
+    const u8* page = head.base + head.pages[index] * head.page_bytes;
+    following = position + tokens < task.end ? head.base + head.pages[index + 1] * head.page_bytes : page;
+    widen_rows(page + slot * head.key_bytes, head.key_bytes, head.key_size, keys, key_stride);
+    widen_rows(page + head.values_offset + slot * head.value_bytes, head.value_bytes, head.value_size, values,
+               value_stride);
+    return true;
+  }
+
+  void widen_rows(const u8* source, size_t row_bytes, int size, float* out, int stride) const {
+    for (int t = 0; t < tokens; ++t, source += row_bytes, out += stride) {
+      if (size < stride) store(out + stride - kLanes, Floats{});
+      task.head.type == F16::kType ? expand<F16>(source, size, out) : expand<F32>(source, size, out);
+    }
+  }
+
+  // Prefetches the share of the next page that belongs to `count` tokens.
+  MOEBOX_INLINE void prefetch(size_t offset, size_t row_bytes, int token, int count) const {
+    const u8* start = following + offset + token * row_bytes;
+    for (size_t at = 0; at < count * row_bytes; at += kCacheLine) __builtin_prefetch(start + at, 0, 2);
+  }
+};
+
+MOEBOX_INLINE Floats lane_numbers() {
+  Floats numbers;
+  for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
+
+// Turns one query's scores for a page into weights, and returns what its earlier sums must be multiplied by.
+MOEBOX_INLINE float weigh_scores(float* scores, int first, int last, float& peak, float& sum) {
+  Floats masked[kPageTokens / kLanes], peaks = splat(peak), sums{};
+  MOEBOX_UNROLL for (int i = 0; i < kPageTokens / kLanes; ++i) {
+    const Floats token = lane_numbers() + float(i * kLanes);
+    masked[i] = (token >= float(first)) & (token <= float(last)) ? load(scores + i * kLanes) : splat(kMasked);
+    peaks = greater(peaks, masked[i]);
+  }
+  const float old_peak = peak;
+  for (int i = 0; i < kLanes; ++i) peak = greater(peak, peaks[i]);
+  MOEBOX_UNROLL for (int i = 0; i < kPageTokens / kLanes; ++i) {
+    const Floats weights = exponential(masked[i] - peak);
+    store(scores + i * kLanes, weights);
+    sums += weights;
+  }
+  const float keep = peak == old_peak ? 1 : exponential(splat(old_peak - peak))[0];
+  sum = sum * keep + total(sums);
+  return keep;
+}
+
+// c[m] = keep(m, v) * c[m] + the sum over k of a[m * a_row + k * a_step] * b[k], where a row of b or c is Width vectors.
+template <int Rows, int Width, class Keep>
+MOEBOX_INLINE void outer_products(const float* a, int a_row, int a_step, const float* b, int b_row, int depth, float* c,
+                                  int c_row, Keep keep) {
+  Floats sums[Rows][Width];
+  MOEBOX_UNROLL for (int m = 0; m < Rows; ++m) {
+    MOEBOX_UNROLL for (int v = 0; v < Width; ++v) sums[m][v] = keep(m, v, load(c + m * c_row + v * kLanes));
+  }
+  for (int k = 0; k < depth; ++k, a += a_step, b += b_row) {
+    MOEBOX_UNROLL for (int m = 0; m < Rows; ++m) {
+      MOEBOX_UNROLL for (int v = 0; v < Width; ++v) sums[m][v] += a[m * a_row] * load(b + v * kLanes);
+    }
+  }
+  MOEBOX_UNROLL for (int m = 0; m < Rows; ++m) {
+    MOEBOX_UNROLL for (int v = 0; v < Width; ++v) store(c + m * c_row + v * kLanes, sums[m][v]);
+  }
+}
+
+void attend_few(const Attend& task) {
+  constexpr int kQueries = 2, kTokens = 4, kWidth = 4;
+  PageReader page{task};
+  const int key_size = task.head.key_size, value_size = task.head.value_size;
+  float* const queries = page.spare;
+  float* const mixed = queries + task.count * page.key_stride;
+  __builtin_memset(queries, 0, sizeof(float) * task.count * (page.key_stride + page.value_stride));
+  float peak[kAttendQueries], sum[kAttendQueries];
+  const void* inputs[kAttendQueries];
+  for (int q = 0; q < task.count; ++q) {
+    float* scaled = queries + q * page.key_stride;
+    add(scaled, task.queries[q], task.scale, key_size, scaled);
+    inputs[q] = scaled, peak[q] = kNoPeak, sum[q] = 0;
+  }
+
+  while (page.next()) {
+    for (int q = 0; q < task.count; q += kQueries) {
+      with_count<kQueries>(task.count - q, [&](auto count) {
+        constexpr int kCount = count.kValue;
+        float scores[kCount][kPageTokens] = {}, keep[kCount];
+        for (int t = 0; t < page.tokens; t += kTokens) {
+          if (q == 0) {
+            page.prefetch(0, task.head.key_bytes, t, kTokens);
+            page.prefetch(task.head.values_offset, task.head.value_bytes, t, kTokens);
+          }
+          // Rows past the page's tokens hold old numbers, whose scores are masked.
+          const u8* keys = reinterpret_cast<const u8*>(page.keys + t * page.key_stride);
+          float_tile<F32, kTokens, kCount>(keys, sizeof(float) * page.key_stride, page.key_stride, inputs + q,
+                                           scores[0] + t, kPageTokens, nullptr);
+        }
+        for (int i = 0; i < kCount; ++i) {
+          const int last = lesser(task.last[q + i] - page.position, page.tokens - 1);
+          keep[i] = weigh_scores(scores[i], task.first[q + i] - page.position, last, peak[q + i], sum[q + i]);
+        }
+        for (int d = 0; d < page.value_stride; d += kWidth * kLanes) {
+          with_count<kWidth>((page.value_stride - d) / kLanes, [&](auto width) {
+            outer_products<kCount, width.kValue>(scores[0], kPageTokens, 1, page.values + d, page.value_stride,
+                                                 page.tokens, mixed + q * page.value_stride + d, page.value_stride,
+                                                 [&](int m, int, Floats old) { return old * keep[m]; });
+          });
+        }
+      });
+    }
+  }
+
+  for (int q = 0; q < task.count; ++q) {
+    float* out = task.out + q * (value_size + 2);
+    __builtin_memcpy(out, mixed + q * page.value_stride, sizeof(float) * value_size);
+    out[value_size] = peak[q], out[value_size + 1] = sum[q];
+  }
+}
+
+constexpr int kPanel = 2 * kLanes;
+
+// The state of kPanel queries, one to a lane.
+struct Panel {
+  float* queries;  // [key_size][kPanel]
+  float* mixed;    // [value_size][kPanel]
+  Ints first[2], last[2];
+  Floats peak[2], sum[2];
+  int earliest, latest;  // of the positions that any of them sees
+
+  void attend(const PageReader& page) {
+    constexpr int kRows = 6;
+    const CachedHead& head = page.task.head;
+    alignas(64) float scores[kPageTokens][kPanel];
+    for (int t = 0; t < page.tokens; t += kRows) {
+      page.prefetch(0, head.key_bytes, t, lesser(kRows, page.tokens - t));
+      with_count<kRows>(page.tokens - t, [&](auto rows) {
+        outer_products<rows.kValue, 2>(page.keys + t * page.key_stride, page.key_stride, 1, queries, kPanel,
+                                       head.key_size, scores[t], kPanel, [](int, int, Floats) { return Floats{}; });
+      });
+    }
+    Floats keep[2];
+    for (int v = 0; v < 2; ++v) {
+      Floats highest = peak[v], sums{};
+      for (int t = 0; t < page.tokens; ++t) {
+        const int position = page.position + t;
+        float* at = scores[t] + v * kLanes;
+        const Floats score = (position >= first[v]) & (position <= last[v]) ? load(at) : splat(kMasked);
+        highest = greater(highest, score);
+        store(at, score);
+      }
+      for (int t = 0; t < page.tokens; ++t) {
+        const Floats weights = exponential(load(scores[t] + v * kLanes) - highest);
+        store(scores[t] + v * kLanes, weights);
+        sums += weights;
+      }
+      keep[v] = exponential(peak[v] - highest);
+      sum[v] = sum[v] * keep[v] + sums;
+      peak[v] = highest;
+    }
+    for (int d = 0; d < head.value_size; d += kRows) {
+      with_count<kRows>(head.value_size - d, [&](auto rows) {
+        outer_products<rows.kValue, 2>(page.values + d, 1, page.value_stride, scores[0], kPanel, page.tokens,
+                                       mixed + d * kPanel, kPanel, [&](int, int v, Floats old) { return old * keep[v]; });
+      });
+    }
+  }
+};
+
+void attend_many(const Attend& task) {
+  PageReader page{task};
+  const int key_size = task.head.key_size, value_size = task.head.value_size;
+  const int count = (task.count + kPanel - 1) / kPanel;
+  Panel panels[kAttendQueries / kPanel];
+  for (int index = 0; index < count; ++index) {
+    Panel& panel = panels[index];
+    panel.queries = page.spare + index * kPanel * (key_size + value_size);
+    panel.mixed = panel.queries + kPanel * key_size;
+    __builtin_memset(panel.mixed, 0, sizeof(float) * kPanel * value_size);
+    panel.earliest = task.end, panel.latest = 0;
+    for (int lane = 0; lane < kPanel; ++lane) {
+      const int q = lesser(index * kPanel + lane, task.count - 1), v = lane / kLanes, i = lane % kLanes;
+      for (int d = 0; d < key_size; ++d) panel.queries[d * kPanel + lane] = task.queries[q][d] * task.scale;
+      panel.first[v][i] = task.first[q], panel.last[v][i] = task.last[q];
+      panel.peak[v][i] = kNoPeak, panel.sum[v][i] = 0;
+      panel.earliest = lesser(panel.earliest, task.first[q]), panel.latest = greater(panel.latest, task.last[q]);
+    }
+  }
+
+  while (page.next()) {
+    for (int index = 0; index < count; ++index) {
+      Panel& panel = panels[index];
+      if (page.position <= panel.latest && page.position + page.tokens > panel.earliest) panel.attend(page);
+    }
+  }
+
+  for (int q = 0; q < task.count; ++q) {
+    const Panel& panel = panels[q / kPanel];
+    const int lane = q % kPanel;
+    float* out = task.out + q * (value_size + 2);
+    for (int d = 0; d < value_size; ++d) out[d] = panel.mixed[d * kPanel + lane];
+    out[value_size] = panel.peak[lane / kLanes][lane % kLanes];
+    out[value_size + 1] = panel.sum[lane / kLanes][lane % kLanes];
+  }
+}
+
+void attend(const Attend& task) { 4 * task.count >= 3 * kPanel ? attend_many(task) : attend_few(task); }
+
+}  // namespace
+}  // namespace moebox

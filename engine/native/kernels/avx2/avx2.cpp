@@ -1,0 +1,53 @@
+// Kernels for x86-64 with AVX2, FMA and F16C.
+#define MOEBOX_AVX2
+
+#include "kernels/avx2/kquants.h"
+#include "kernels/avx2/legacy.h"
+#include "kernels/avx2/tile.h"
+#include "kernels/table.h"
+
+namespace moebox {
+namespace {
+
+struct Avx2 {
+  static void quantize(const float* x, int first, int groups, Span* row) {
+    for (int index = first; index < first + groups; ++index, x += kGroup) {
+      Span& span = row[index / kSpanGroups];
+      const int g = index % kSpanGroups;
+      __m256i bits{};  // compared as integers, a NaN is the largest, and so it reaches the scale
+      MOEBOX_UNROLL for (int i = 0; i < 4; ++i) {
+        bits = _mm256_max_epi32(bits, bytes(x + 8 * i) & _mm256_set1_epi32(0x7fffffff));
+      }
+      bits = _mm256_max_epi32(bits, _mm256_permute2x128_si256(bits, bits, 1));
+      bits = _mm256_max_epi32(bits, _mm256_shuffle_epi32(bits, 0x4e));
+      const float largest = ((__m256)_mm256_max_epi32(bits, _mm256_shuffle_epi32(bits, 0xb1)))[0];
+      const float inverse = largest > kNegligible ? 127 / largest : 0, scale = largest / 127;
+
+      __m256i rounded[4];
+      MOEBOX_UNROLL for (int i = 0; i < 4; ++i) rounded[i] = _mm256_cvtps_epi32(load(x + 8 * i) * inverse);
+      const __m256i mixed =
+          _mm256_packs_epi16(_mm256_packs_epi32(rounded[0], rounded[1]), _mm256_packs_epi32(rounded[2], rounded[3]));
+      const __m256i codes = _mm256_permutevar8x32_epi32(mixed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+      __builtin_memcpy(span.code + g * kGroup, &codes, sizeof codes);
+
+      __m256i sums = _mm256_sad_epu8(codes ^ all_bytes(128), __m256i{});  // of the codes plus 128
+      sums = _mm256_add_epi32(sums, _mm256_shuffle_epi32(sums, 0x4e));
+      const __m256 halves = to_floats(_mm256_sub_epi32(sums, _mm256_set1_epi32(16 * 128))) * scale;
+      span.scale[g] = scale;
+      span.half_sum[0][g] = halves[0], span.half_sum[1][g] = halves[4];
+      span.sum[g] = halves[0] + halves[4];
+    }
+  }
+
+  template <class F>
+  static void multiply(const Product& p) {
+    if (p.tokens > kDotTokens) return multiply_by_tiles<F>(p);
+    with_count<kDotTokens>(p.tokens, [&](auto tokens) { multiply_by_rows<F, tokens.kValue>(p); });
+  }
+};
+
+}  // namespace
+
+Kernels avx2_kernels() { return make_table<Avx2>(AllFormats{}); }
+
+}  // namespace moebox

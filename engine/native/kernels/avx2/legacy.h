@@ -1,0 +1,34 @@
+// Unpacks the formats of formats/legacy.h, eight blocks at a time.
+#pragma once
+
+#include "kernels/avx2/unpack.h"
+
+namespace moebox {
+namespace {
+
+template <>
+struct Unpack<Q4_0> : Codes<15, 1> {
+  static MOEBOX_INLINE Scales scales(const u8* span) { return with_offset(8, halves_of_blocks(span, Q4_0::kBytes)); }
+  static MOEBOX_INLINE __m256i codes(const u8* span, int group) { return nibbles(span + group * Q4_0::kBytes + 2); }
+};
+
+MOEBOX_INLINE __m256i five_bit_codes(const u8* source) {
+  return nibbles(source + 4) | (bits_to_bytes(read<u32>(source)) & all_bytes(16));
+}
+
+template <>
+struct Unpack<Q5_0> : Codes<31, 1> {
+  static MOEBOX_INLINE Scales scales(const u8* span) { return with_offset(16, halves_of_blocks(span, Q5_0::kBytes)); }
+  static MOEBOX_INLINE __m256i codes(const u8* span, int group) {
+    return five_bit_codes(span + group * Q5_0::kBytes + 2);
+  }
+};
+
+template <>
+struct Unpack<Q8_0> : Codes<kSigned, 1> {
+  static MOEBOX_INLINE Scales scales(const u8* span) { return {{halves_of_blocks(span, Q8_0::kBytes)}, {}}; }
+  static MOEBOX_INLINE __m256i codes(const u8* span, int group) { return bytes(span + group * Q8_0::kBytes + 2); }
+};
+
+}  // namespace
+}  // namespace moebox

@@ -1,0 +1,97 @@
+// How the AVX2 kernels see a block format: a span of 256 weights as eight vectors of codes, and vectors of scales.
+//
+// Unpack<Format> derives from Codes and has two functions of a span's address: `scales`, and `codes` for one group.
+// A weight is scale * code - min. Codes are unsigned where they can be, since `vpmaddubsw` takes one unsigned operand;
+// the offset that makes them so goes into the minimum.
+#pragma once
+
+#include "formats/all.h"
+#include "kernels/vectors.h"
+
+namespace moebox {
+namespace {
+
+constexpr int kSigned = 0;
+
+template <int Largest, int ScalesInGroup>
+struct Codes {
+  static constexpr bool kUnsigned = Largest != kSigned;  // signed codes have no minimum
+  static constexpr int kScales = ScalesInGroup;
+  // How many results of `vpmaddubsw` can be added before 16 bits overflow.
+  static constexpr int kDepth = kUnsigned ? 32767 / (2 * 127 * Largest) : 1;
+  static_assert(kDepth >= 1);
+};
+
+// A lane for each group. Where a group has two scales, [0] is for its first 16 weights and [1] for its last.
+struct Scales {
+  __m256 scale[2], min[2];
+};
+
+template <class F>
+struct Unpack;
+
+template <class F>
+constexpr int kSpanBytes = kSpan / F::kValues * F::kBytes;
+
+MOEBOX_INLINE __m256i bytes(const void* source) { return read<__m256i>(source); }
+MOEBOX_INLINE __m256i all_bytes(int value) { return _mm256_set1_epi8(static_cast<char>(value)); }
+MOEBOX_INLINE __m256 to_floats(__m256i integers) { return _mm256_cvtepi32_ps(integers); }
+MOEBOX_INLINE __m256 half_in_all(const u8* source) { return _mm256_cvtph_ps(_mm_set1_epi16(read<short>(source))); }
+MOEBOX_INLINE __m256i spread_bytes(unsigned long long eight) { return _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(eight)); }
+
+// In each byte, the `count` bits from bit `from`, moved to bit `to`.
+MOEBOX_INLINE __m256i bit_field(__m256i packed, int from, int count, int to = 0) {
+  const __m256i moved = from == to  ? packed
+                        : from > to ? _mm256_srli_epi16(packed, from - to)
+                                    : _mm256_slli_epi16(packed, to - from);
+  return moved & all_bytes(((1 << count) - 1) << to);
+}
+
+// The low nibbles of 16 bytes, then their high nibbles.
+MOEBOX_INLINE __m256i nibbles(const u8* source) {
+  const __m256i twice = _mm256_broadcastsi128_si256(read<__m128i>(source));
+  return _mm256_srlv_epi64(twice, _mm256_setr_epi64x(0, 0, 4, 4)) & all_bytes(15);
+}
+
+// Byte i is all ones where bit i is set.
+MOEBOX_INLINE __m256i bits_to_bytes(u32 bits) {
+  constexpr long long kOnes = 0x0101010101010101;
+  const __m256i own = _mm256_set1_epi64x(0x8040201008040201);
+  const __m256i spread = _mm256_shuffle_epi8(_mm256_set1_epi32(bits), _mm256_setr_epi64x(0, kOnes, 2 * kOnes, 3 * kOnes));
+  return _mm256_cmpeq_epi8(spread & own, own);
+}
+
+// One half from each of eight blocks.
+MOEBOX_INLINE __m256 halves_of_blocks(const u8* first, int block_bytes) {
+  unsigned long long packed[2] = {};  // gathered in the scalar units, which are otherwise idle
+  MOEBOX_UNROLL for (int i = 0; i < 8; ++i) {
+    packed[i / 4] |= static_cast<unsigned long long>(read<u16>(first + i * block_bytes)) << 16 * (i % 4);
+  }
+  return _mm256_cvtph_ps(_mm_set_epi64x(packed[1], packed[0]));
+}
+
+// For codes that are the format's own plus `offset`.
+MOEBOX_INLINE Scales with_offset(float offset, __m256 first, __m256 second = __m256{}) {
+  return {{first, second}, {first * offset, second * offset}};
+}
+
+// The same, from d and sixteen signed bytes, two for each group.
+MOEBOX_INLINE Scales with_offset(float offset, __m256 d, __m128i sixteen) {
+  const __m256i pairs = _mm256_cvtepi16_epi32(sixteen);
+  return with_offset(offset, d * to_floats(_mm256_srai_epi32(_mm256_slli_epi32(pairs, 24), 24)),
+                     d * to_floats(_mm256_srai_epi32(pairs, 8)));
+}
+
+// The span at `source`, of which only `columns` weights are in the row. A short one is padded with zeros in `spare`.
+template <class F>
+MOEBOX_INLINE const u8* whole_span(const u8* source, int columns, u8 (&spare)[kSpanBytes<F>]) {
+  if (F::kValues == kSpan || columns >= kSpan) return source;
+  __builtin_memset(spare, 0, sizeof spare);
+  for (int at = 0; at < columns / F::kValues * F::kBytes; at += F::kBytes) {
+    __builtin_memcpy(spare + at, source + at, F::kBytes);
+  }
+  return spare;
+}
+
+}  // namespace
+}  // namespace moebox

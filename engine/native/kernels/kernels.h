@@ -1,0 +1,97 @@
+// The kernels that each instruction set provides, and the layouts that they share. A kernel runs on one thread.
+#pragma once
+
+#include <cstddef>
+
+#include "formats/scalars.h"
+
+namespace moebox {
+
+inline constexpr int kSpan = 256;
+inline constexpr int kSpanGroups = kSpan / kGroup;
+
+// 256 activations, rounded to int8 in groups of 32. A row of activations is padded with zeros to whole spans.
+// Scales are float32, so that no activation is too large for one.
+struct alignas(64) Span {
+  i8 code[kSpan];
+  float scale[kSpanGroups];
+  float sum[kSpanGroups];          // of each group's rounded values; it multiplies the weights' minimums
+  float half_sum[2][kSpanGroups];  // the same for the first and the last 16 of each group
+};
+static_assert(sizeof(Span) == 384);
+
+// A group with nothing larger rounds to zeros, since the inverse of its scale could overflow.
+inline constexpr float kNegligible = 1e-30f;
+
+inline constexpr int kProductRows = 64;
+inline constexpr int kProductTokens = 192;
+inline constexpr size_t kProductScratch = 64 << 10;
+
+// out[token][row] = the dot product of that row of weights with that token's input.
+struct Product {
+  const u8* weights;
+  size_t row_bytes;
+  int rows;  // at most kProductRows; the rest of each row of `out` may be overwritten
+  int columns;
+  const void* const* inputs;  // rows of Spans for a block format, rows of floats for a float format
+  int tokens;                 // at most kProductTokens
+  float (*out)[kProductRows];
+  const u8* next;  // the weights that this thread will probably need next; only prefetched
+  void* scratch;   // kProductScratch bytes
+};
+
+inline constexpr int kPageTokens = 32;
+inline constexpr int kAttendQueries = 64;
+
+// One cached head of one sequence. A page holds kPageTokens keys, and `values_offset` bytes on, as many values.
+struct CachedHead {
+  const u8* base;
+  size_t page_bytes;  // from one page to the next
+  size_t values_offset;
+  size_t key_bytes, value_bytes;  // from one token to the next
+  int key_size, value_size;
+  int type;
+  const int* pages;
+};
+
+// Attention of some queries over the positions from `begin` up to `end`. For each query, `out` gets value_size + 2
+// numbers: the values weighted by exp(score - peak), the peak, and the sum of those weights. So ranges can be merged.
+struct Attend {
+  CachedHead head;
+  int begin, end;
+  int count;  // at most kAttendQueries
+  const float* const* queries;
+  const int* first;  // each query sees the positions from first[i] to last[i]
+  const int* last;
+  float scale;
+  float* out;
+  void* scratch;  // attend_scratch() bytes
+};
+
+MOEBOX_INLINE size_t attend_scratch(int key_size, int value_size) {
+  return sizeof(float) * (kAttendQueries + kPageTokens) * (key_size + value_size + 128);
+}
+
+struct FormatKernels {
+  int block_values = 0, block_bytes = 0;  // no values: there is no such format
+  void (*expand)(const u8* weights, int count, float* out) = nullptr;
+  void (*multiply)(const Product&) = nullptr;
+};
+
+inline constexpr int kFormatSlots = 64;
+
+struct Kernels {
+  FormatKernels formats[kFormatSlots];  // by GGUF type
+  // Rounds `groups` groups of `x` into a row of spans, from its group `first` on.
+  void (*quantize)(const float* x, int first, int groups, Span* row);
+  void (*to_half)(const float* x, int count, u8* out);
+  void (*norm)(const float* x, const float* weight, int count, float epsilon, float* out);
+  void (*add)(const float* x, const float* y, float scale, int count, float* out);  // x + scale * y
+  void (*gate)(const float* gate, const float* up, int count, float* out);          // silu(gate) * up
+  void (*attend)(const Attend&);
+};
+
+Kernels portable_kernels();
+Kernels avx2_kernels();  // x86-64 only; may be called only where the CPU has AVX2, FMA and F16C
+
+}  // namespace moebox

@@ -1,0 +1,66 @@
+// Kernels for any CPU. They use each format's one decoder, so the faster kernels are checked against them.
+#include "kernels/table.h"
+
+namespace moebox {
+namespace {
+
+struct Portable {
+  static void quantize(const float* x, int first, int groups, Span* row) {
+    for (int index = first; index < first + groups; ++index, x += kGroup) {
+      Span& span = row[index / kSpanGroups];
+      const int g = index % kSpanGroups;
+      int largest_bits = 0;  // compared as integers, a NaN is the largest, and so it reaches the scale
+      for (int i = 0; i < kGroup; ++i) largest_bits = greater(largest_bits, read<int>(x + i) & 0x7fffffff);
+      const float largest = float_from_bits(largest_bits), inverse = largest > kNegligible ? 127 / largest : 0;
+      span.scale[g] = largest / 127;
+      for (int half = 0; half < 2; ++half) {
+        int sum = 0;
+        for (int i = 16 * half; i < 16 * half + 16; ++i) {
+          const float shifted = x[i] * inverse + 0x1.8p23f;  // its low bits are the nearest integer
+          sum += span.code[g * kGroup + i] = read<int>(&shifted);
+        }
+        span.half_sum[half][g] = span.scale[g] * sum;
+      }
+      span.sum[g] = span.half_sum[0][g] + span.half_sum[1][g];
+    }
+  }
+
+  template <class F>
+  static void multiply(const Product& p) {
+    for (int row = 0; row < p.rows; ++row) {
+      for (int token = 0; token < p.tokens; ++token) p.out[token][row] = 0;
+      for (int start = 0; start < p.columns; start += kSpan) {
+        const u8* blocks = p.weights + row * p.row_bytes + size_t{F::kBytes} * (start / F::kValues);
+        const int count = lesser(kSpan, p.columns - start) / kGroup;
+        constexpr int kPerBlock = F::kValues / kGroup;
+        Group groups[kSpanGroups];
+        MOEBOX_UNROLL for (int g = 0; g < kSpanGroups; ++g) {
+          if (g < count) F::decode(blocks + g / kPerBlock * F::kBytes, g % kPerBlock, groups[g]);
+        }
+        for (int token = 0; token < p.tokens; ++token) {
+          p.out[token][row] += dot(groups, count, static_cast<const Span*>(p.inputs[token])[start / kSpan]);
+        }
+      }
+    }
+  }
+
+  static float dot(const Group* groups, int count, const Span& span) {
+    float sums[2] = {};
+    for (int g = 0; g < count; ++g) {
+      for (int half = 0; half < 2; ++half) {
+        int sum = 0;
+        _Pragma("GCC unroll 1") for (int i = 0; i < 16; ++i) {  // as a loop it is vectorised
+          sum += groups[g].code[16 * half + i] * span.code[g * kGroup + 16 * half + i];
+        }
+        sums[half] += groups[g].scale[half] * span.scale[g] * sum - groups[g].min[half] * span.half_sum[half][g];
+      }
+    }
+    return sums[0] + sums[1];
+  }
+};
+
+}  // namespace
+
+Kernels portable_kernels() { return make_table<Portable>(AllFormats{}); }
+
+}  // namespace moebox

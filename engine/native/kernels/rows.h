@@ -1,0 +1,57 @@
+// The kernels that work on one row of numbers.
+#pragma once
+
+#include "kernels/vectors.h"
+
+namespace moebox {
+namespace {
+
+template <class F>
+void expand(const u8* weights, int count, float* out) {
+  if constexpr (F::kValues == 1) {
+    each_vector(count, [&](int i, int lanes) {
+      const u8* source = weights + size_t{F::kBytes} * i;
+      store_some(out + i, lanes == kLanes ? widen(F{}, source) : widen_some(F{}, source, lanes), lanes);
+    });
+  } else {
+    for (int at = 0; at < count; at += kGroup) {
+      Group group;
+      F::decode(weights + size_t{F::kBytes} * (at / F::kValues), at % F::kValues / kGroup, group);
+      for (int half = 0; half < 2; ++half) {
+        for (int i = 16 * half; i < 16 * half + 16; ++i) out[at + i] = group.scale[half] * group.code[i] - group.min[half];
+      }
+    }
+  }
+}
+
+void to_half(const float* x, int count, u8* out) {
+  each_vector(count, [&](int i, int lanes) {
+    const Shorts halves = narrow(load_some(x + i, lanes));
+    __builtin_memcpy(out + 2 * i, &halves, 2 * lanes);
+  });
+}
+
+void norm(const float* x, const float* weight, int count, float epsilon, float* out) {
+  Floats squares{};
+  each_vector(count, [&](int i, int lanes) { squares += load_some(x + i, lanes) * load_some(x + i, lanes); });
+  const float scale = 1 / __builtin_sqrtf(total(squares) / count + epsilon);
+  each_vector(count, [&](int i, int lanes) {
+    store_some(out + i, load_some(x + i, lanes) * scale * load_some(weight + i, lanes), lanes);
+  });
+}
+
+void add(const float* x, const float* y, float scale, int count, float* out) {
+  each_vector(count, [&](int i, int lanes) {
+    store_some(out + i, load_some(x + i, lanes) + scale * load_some(y + i, lanes), lanes);
+  });
+}
+
+void gate(const float* gate, const float* up, int count, float* out) {
+  each_vector(count, [&](int i, int lanes) {
+    const Floats g = load_some(gate + i, lanes);
+    store_some(out + i, g / (1.0f + exponential(-g)) * load_some(up + i, lanes), lanes);
+  });
+}
+
+}  // namespace
+}  // namespace moebox

@@ -1,0 +1,97 @@
+// What a native op works with.
+#pragma once
+
+#include <algorithm>
+#include <span>
+#include <stdexcept>
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "pool.h"
+
+namespace moebox {
+
+constexpr int divide_up(int count, int size) { return (count + size - 1) / size; }
+
+inline void require(bool condition, const char* what) {
+  if (!condition) throw std::invalid_argument(what);
+}
+
+struct Buffer {
+  float* data;
+  int width;
+  bool per_output;
+
+  float* row(int index) const { return data + static_cast<size_t>(index) * width; }
+};
+
+// One matrix in its stored form, or a stack of them, with a float32 bias for each row if it has one.
+struct Matrix {
+  const u8* data;
+  int type;
+  int stack, rows, columns;
+  size_t row_bytes;
+  const float* bias;
+
+  const u8* row(int index, int matrix = 0) const { return data + (static_cast<size_t>(matrix) * rows + index) * row_bytes; }
+};
+
+struct Segment {
+  std::vector<int> tokens;
+  int start;
+  std::vector<std::vector<int>> pages;  // for each cache group
+  int outputs;
+  int first_row = 0;
+
+  int count() const { return static_cast<int>(tokens.size()); }
+};
+
+struct Step {
+  std::vector<Segment> segments;
+  std::vector<int> tokens, positions;  // of each row
+  std::vector<int> output_rows;
+
+  int rows(const Buffer& buffer) const { return static_cast<int>((buffer.per_output ? output_rows : tokens).size()); }
+};
+
+// Hands out pieces of memory that the plan allotted. A copy starts from the same place, so passing one by value frees.
+class Scratch {
+ public:
+  explicit Scratch(std::span<u8> memory) : left_(memory) {}
+
+  template <class T>
+  T* take(size_t count) {
+    const size_t bytes = (count * sizeof(T) + 63) / 64 * 64;
+    if (bytes > left_.size()) throw std::logic_error("an op needs more scratch than was planned");
+    T* piece = reinterpret_cast<T*>(left_.data());
+    left_ = left_.subspan(bytes);
+    return piece;
+  }
+
+ private:
+  std::span<u8> left_;
+};
+
+struct Context {
+  const Kernels& kernels;
+  Pool& pool;
+  const Step& step;
+  Scratch shared;
+  std::span<u8> own_memory;  // an equal part for each thread
+
+  Scratch own(int thread) const {
+    const size_t size = own_memory.size() / pool.threads() / 64 * 64;
+    return Scratch(own_memory.subspan(thread * size, size));
+  }
+
+  // Calls body(row) for each row. A few rows stay on this thread, since waking the pool would cost more.
+  template <class Body>
+  void each_row(int rows, const Body& body) const {
+    constexpr int kRows = 8;
+    pool.run(divide_up(rows, kRows), [&](int task, int) {
+      for (int row = task * kRows; row < std::min(rows, (task + 1) * kRows); ++row) body(row);
+    });
+  }
+};
+
+}  // namespace moebox

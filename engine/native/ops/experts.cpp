@@ -1,0 +1,98 @@
+// Feed-forward networks, routed or not, in two rounds of the pool. Each expert is read once for all of its tokens.
+#include <utility>
+
+#include "ops/ops.h"
+#include "ops/products.h"
+
+namespace moebox {
+namespace {
+
+// The pairs of a token and one of its experts, sorted by expert.
+struct Pairs {
+  int count;
+  int* token;
+  float* weight;
+  std::span<Batch> batches;
+};
+
+Pairs sort_by_expert(const Experts& op, Context& c) {
+  const int tokens = c.step.rows(op.x), active = op.routing ? op.routing->width / 2 : 1, experts = op.gate.stack;
+  auto expert_of = [&](int token, int slot) { return op.routing ? static_cast<int>(op.routing->row(token)[slot]) : 0; };
+  const int count = tokens * active;
+  Pairs pairs{count, c.shared.take<int>(count), c.shared.take<float>(count), {}};
+
+  int* const places = c.shared.take<int>(experts);
+  std::fill_n(places, experts, 0);
+  for (int pair = 0; pair < count; ++pair) ++places[expert_of(pair / active, pair % active)];
+  Batch *const batches = c.shared.take<Batch>(count), *end = batches;
+  for (int expert = 0, first = 0; expert < experts; ++expert) {
+    end = cut_batches(expert, first, places[expert], end);
+    first += std::exchange(places[expert], first);
+  }
+  pairs.batches = {batches, end};
+
+  for (int pair = 0; pair < count; ++pair) {
+    const int token = pair / active, slot = pair % active, place = places[expert_of(token, slot)]++;
+    pairs.token[place] = token;
+    pairs.weight[place] = op.routing ? op.routing->row(token)[active + slot] : 1;
+  }
+  return pairs;
+}
+
+// Fills `hidden` with a row for each pair, already in the form that the down projection takes.
+void project_up(const Experts& op, const Context& c, const Pairs& pairs, const Inputs& inputs, const Inputs& hidden) {
+  const int step = task_rows(c.step.rows(op.x)), chunks = divide_up(hidden.width, step);
+  const int tasks = static_cast<int>(pairs.batches.size()) * chunks;
+  c.pool.run(tasks, [&](int task, int thread) {
+    const Batch& batch = pairs.batches[task / chunks];
+    const int row = task % chunks * step, rows = std::min(step, hidden.width - row), after = (task + 1) % tasks;
+    auto token = [&](int pair) { return pairs.token[pair]; };
+    Scratch own = c.own(thread);
+    const Multiplier for_gate(c.kernels, own), for_up(c.kernels, own);
+    const auto gate = for_gate(op.gate, batch, row, rows, inputs, token, op.up.row(row, batch.matrix));
+    const auto up = for_up(op.up, batch, row, rows, inputs, token,
+                           op.gate.row(after % chunks * step, pairs.batches[after / chunks].matrix));
+    for (int t = 0; t < batch.count; ++t) {
+      const size_t pair = batch.first + t;
+      c.kernels.gate(gate[t], up[t], rows, hidden.spans ? up[t] : hidden.floats + pair * hidden.width + row);
+      if (hidden.spans) hidden.round(c.kernels, up[t], pair, row, rows);
+    }
+  });
+}
+
+// A task owns some columns of the output and adds every expert's part to them, so the order of the sums is fixed.
+void project_down(const Experts& op, const Context& c, const Pairs& pairs, const Inputs& hidden) {
+  const int tokens = c.step.rows(op.x), step = task_rows(tokens);
+  c.pool.run(divide_up(op.out.width, step), [&](int task, int thread) {
+    const int row = task * step, rows = std::min(step, op.out.width - row);
+    Scratch own = c.own(thread);
+    const Multiplier multiply(c.kernels, own);
+    for (int token = 0; token < tokens; ++token) std::fill_n(op.out.row(token) + row, rows, 0.0f);
+    for (const Batch& batch : pairs.batches) {
+      const u8* next = &batch == &pairs.batches.back() ? op.down.row(row + rows, pairs.batches[0].matrix)
+                                                       : op.down.row(row, (&batch)[1].matrix);
+      const auto results = multiply(op.down, batch, row, rows, hidden, std::identity{}, next);
+      for (int t = 0; t < batch.count; ++t) {
+        float* out = op.out.row(pairs.token[batch.first + t]) + row;
+        c.kernels.add(out, results[t], pairs.weight[batch.first + t], rows, out);
+      }
+    }
+  });
+}
+
+}  // namespace
+
+void run(const Experts& op, Context c) {
+  const Pairs pairs = sort_by_expert(op, c);
+  const Inputs inputs = prepare(c, op.x, takes_spans(c.kernels, op.gate) || takes_spans(c.kernels, op.up));
+  Inputs hidden{op.gate.rows};
+  if (takes_spans(c.kernels, op.down)) {
+    hidden.spans = c.shared.take<Span>(pairs.count * hidden.spans_in_row());
+  } else {
+    hidden.floats = c.shared.take<float>(static_cast<size_t>(pairs.count) * hidden.width);
+  }
+  project_up(op, c, pairs, inputs, hidden);
+  project_down(op, c, pairs, hidden);
+}
+
+}  // namespace moebox

@@ -1,0 +1,98 @@
+// What the ops with matrices share: inputs in the form that a matrix takes, and products cut to a kernel's size.
+#pragma once
+
+#include <functional>
+
+#include "ops/context.h"
+
+namespace moebox {
+
+inline bool takes_spans(const Kernels& kernels, const Matrix& matrix) {
+  return kernels.formats[matrix.type].block_values > 1;
+}
+
+// Rows of activations: as floats, as spans, or both.
+struct Inputs {
+  int width;
+  float* floats = nullptr;
+  Span* spans = nullptr;
+
+  size_t spans_in_row() const { return divide_up(width, kSpan); }
+
+  const void* row(int index, bool as_spans) const {
+    if (as_spans) return spans + index * spans_in_row();
+    return floats + static_cast<size_t>(index) * width;
+  }
+
+  // Rounds `count` values into a row, from its column `first` on. Both are whole groups.
+  void round(const Kernels& kernels, const float* values, int index, int first, int count) const {
+    static constexpr float kZeros[kSpan] = {};
+    Span* target = spans + index * spans_in_row();
+    kernels.quantize(values, first / kGroup, count / kGroup, target);
+    if (first + count == width && width % kSpan) {
+      kernels.quantize(kZeros, width / kGroup, (kSpan - width % kSpan) / kGroup, target);
+    }
+  }
+};
+
+inline Inputs prepare(Context& c, const Buffer& x, bool as_spans) {
+  Inputs inputs{x.width, x.data};
+  if (as_spans) {
+    inputs.spans = c.shared.take<Span>(c.step.rows(x) * inputs.spans_in_row());
+    c.each_row(c.step.rows(x), [&](int row) { inputs.round(c.kernels, x.row(row), row, 0, x.width); });
+  }
+  return inputs;
+}
+
+// Some tokens that go through one matrix of a stack together.
+struct Batch {
+  int matrix, first, count;
+};
+
+// Cuts `count` tokens into even batches that a kernel can take.
+inline Batch* cut_batches(int matrix, int first, int count, Batch* out) {
+  const int parts = divide_up(count, kProductTokens);
+  for (int part = 0; part < parts; ++part) {
+    const int size = divide_up(count, parts - part);
+    *out++ = {matrix, first, size};
+    first += size, count -= size;
+  }
+  return out;
+}
+
+// The rows in a task. Short tasks end evenly, which matters in decode; long ones reuse their inputs from the cache.
+inline int task_rows(int tokens) { return tokens <= 4 ? kGroup : kProductRows; }
+
+// One thread's place for products.
+class Multiplier {
+ public:
+  using Results = float (*)[kProductRows];
+
+  Multiplier(const Kernels& kernels, Scratch& own)
+      : kernels_(kernels),
+        out_(own.take<float[kProductRows]>(kProductTokens)),
+        scratch_(own.take<u8>(kProductScratch)) {}
+
+  // Multiplies rows from `row` on by the input at input_row(i) for each i of the batch, and adds the bias.
+  template <class InputRow>
+  Results operator()(const Matrix& matrix, const Batch& batch, int row, int rows, const Inputs& inputs,
+                     const InputRow& input_row, const u8* next) const {
+    const void* pointers[kProductTokens];
+    const bool as_spans = takes_spans(kernels_, matrix);
+    for (int t = 0; t < batch.count; ++t) pointers[t] = inputs.row(input_row(batch.first + t), as_spans);
+    kernels_.formats[matrix.type].multiply({matrix.row(row, batch.matrix), matrix.row_bytes, rows, matrix.columns,
+                                            pointers, batch.count, out_, next, scratch_});
+    if (matrix.bias) {
+      const float* bias = matrix.bias + static_cast<size_t>(batch.matrix) * matrix.rows + row;
+      for (int t = 0; t < batch.count; ++t) kernels_.add(out_[t], bias, 1, rows, out_[t]);
+    }
+    return out_;
+  }
+
+ private:
+  const Kernels& kernels_;
+  Results out_;
+  void* scratch_;
+};
+
+}  // namespace moebox

@@ -1,0 +1,72 @@
+// The ops that treat each row by itself, with no matrix.
+#include <cmath>
+
+#include "ops/ops.h"
+
+namespace moebox {
+
+void run(const Embed& op, Context c) {
+  c.each_row(c.step.rows(op.out), [&](int row) {
+    float* out = op.out.row(row);
+    c.kernels.formats[op.table.type].expand(op.table.row(c.step.tokens[row]), op.out.width, out);
+    for (int i = 0; i < op.out.width; ++i) out[i] *= op.scale;
+  });
+}
+
+void run(const Select& op, Context c) {
+  c.each_row(c.step.rows(op.out),
+             [&](int row) { std::copy_n(op.x.row(c.step.output_rows[row]), op.x.width, op.out.row(row)); });
+}
+
+void run(const Norm& op, Context c) {
+  const int size = static_cast<int>(op.weight.size());
+  c.each_row(c.step.rows(op.out), [&](int row) {
+    for (int at = 0; at < op.x.width; at += size) {
+      c.kernels.norm(op.x.row(row) + at, op.weight.data(), size, op.epsilon, op.out.row(row) + at);
+    }
+  });
+}
+
+void run(const Add& op, Context c) {
+  c.each_row(c.step.rows(op.out),
+             [&](int row) { c.kernels.add(op.x.row(row), op.y.row(row), op.scale, op.out.width, op.out.row(row)); });
+}
+
+void run(const Angles& op, Context c) {
+  const size_t pairs = op.frequencies.size();
+  c.each_row(c.step.rows(op.out), [&](int row) {
+    float* out = op.out.row(row);
+    for (size_t i = 0; i < pairs; ++i) {
+      const float radians = static_cast<float>(c.step.positions[row]) * op.frequencies[i];
+      out[i] = std::cos(radians) * op.magnitude;
+      out[pairs + i] = std::sin(radians) * op.magnitude;
+    }
+  });
+}
+
+namespace {
+
+template <int Stride>
+void rotate(const float* __restrict x, int partner, const float* __restrict angles, int pairs, float* __restrict out) {
+  for (int i = 0; i < pairs; ++i) {
+    const float first = x[Stride * i], second = x[Stride * i + partner], cos = angles[i], sin = angles[pairs + i];
+    out[Stride * i] = first * cos - second * sin;
+    out[Stride * i + partner] = first * sin + second * cos;
+  }
+}
+
+}  // namespace
+
+void run(const Rope& op, Context c) {
+  const int pairs = op.angles.width / 2;
+  c.each_row(c.step.rows(op.out), [&](int row) {
+    const float *x = op.x.row(row), *angles = op.angles.row(row);
+    float* out = op.out.row(row);
+    if (op.angles.width < op.head_size) std::copy_n(x, op.x.width, out);
+    for (int at = op.offset; at < op.x.width; at += op.head_size) {
+      op.interleaved ? rotate<2>(x + at, 1, angles, pairs, out + at) : rotate<1>(x + at, pairs, angles, pairs, out + at);
+    }
+  });
+}
+
+}  // namespace moebox

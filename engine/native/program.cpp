@@ -1,0 +1,74 @@
+#include "program.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+namespace moebox {
+
+std::vector<std::string> available_isas() {
+  std::vector<std::string> isas;
+#ifdef __x86_64__
+  unsigned eax, ebx, ecx = 0, edx;
+  __get_cpuid(1, &eax, &ebx, &ecx, &edx);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C)) isas.push_back("avx2");
+#endif
+  isas.push_back("portable");
+  return isas;
+}
+
+Kernels kernels_for(const std::string& isa) {
+  require(std::ranges::count(available_isas(), isa), "this CPU cannot run that instruction set");
+#ifdef __x86_64__
+  if (isa == "avx2") return avx2_kernels();
+#endif
+  return portable_kernels();
+}
+
+Program::Program(const Kernels& kernels, int threads, std::vector<int> cpus, Limits limits,
+                 std::span<u8> shared_scratch, std::span<u8> thread_scratch)
+    : kernels_(kernels),
+      pool_(threads, std::move(cpus)),
+      limits_(std::move(limits)),
+      shared_scratch_(shared_scratch),
+      thread_scratch_(thread_scratch) {}
+
+int Program::run(std::vector<Segment> segments, size_t first, size_t end) {
+  require(first <= end && end <= ops_.size(), "there are no such ops");
+  const Step step = check_step(std::move(segments));
+  const Pool::Membership membership(pool_);
+  const Context context{kernels_, pool_, step, Scratch(shared_scratch_), thread_scratch_};
+  for (size_t index = first; index < end; ++index) {
+    std::visit([&](const auto& op) { moebox::run(op, context); }, ops_[index]);
+  }
+  return static_cast<int>(step.output_rows.size());
+}
+
+// The ops trust a step, so whatever could take them outside their memory is refused here.
+Step Program::check_step(std::vector<Segment> segments) const {
+  Step step{std::move(segments), {}, {}, {}};
+  require(!step.segments.empty(), "a step needs a segment");
+  for (Segment& segment : step.segments) {
+    require(segment.count() > 0 && segment.start >= 0, "a segment needs tokens and a position");
+    require(segment.outputs >= 0 && segment.outputs <= segment.count(), "a segment has at most an output a token");
+    require(segment.pages.size() == limits_.pages.size(), "a segment needs a page table for each cache group");
+    for (size_t group = 0; group < segment.pages.size(); ++group) {
+      const std::vector<int>& table = segment.pages[group];
+      require(table.size() * kPageTokens >= segment.start + segment.tokens.size(), "a page table is too short");
+      for (const int page : table) require(page >= 0 && page < limits_.pages[group], "a page is outside its pool");
+    }
+    segment.first_row = static_cast<int>(step.tokens.size());
+    for (int index = 0; index < segment.count(); ++index) {
+      const int token = segment.tokens[index];
+      require(token >= 0 && token < limits_.vocabulary, "a token is outside the vocabulary");
+      step.tokens.push_back(token);
+      step.positions.push_back(segment.start + index);
+      if (index >= segment.count() - segment.outputs) step.output_rows.push_back(segment.first_row + index);
+    }
+  }
+  require(std::ssize(step.tokens) <= limits_.tokens, "a step has more tokens than were planned");
+  require(std::ssize(step.output_rows) <= limits_.outputs, "a step has more outputs than were planned");
+  return step;
+}
+
+}  // namespace moebox

@@ -1,0 +1,42 @@
+// A list of native ops, with the pool and the memory that they run on.
+#pragma once
+
+#include <string>
+
+#include "ops/ops.h"
+
+namespace moebox {
+
+// The instruction sets that were built and that this CPU has, fastest first.
+std::vector<std::string> available_isas();
+Kernels kernels_for(const std::string& isa);
+
+// What the plan allows in a step.
+struct Limits {
+  int tokens, outputs, vocabulary;
+  std::vector<int> pages;  // in each cache group
+};
+
+// It owns no weight, buffer or cache: whoever builds it keeps those alive. One thread uses it at a time.
+class Program {
+ public:
+  Program(const Kernels& kernels, int threads, std::vector<int> cpus, Limits limits, std::span<u8> shared_scratch,
+          std::span<u8> thread_scratch);
+
+  void append(Op op) { ops_.push_back(std::move(op)); }
+  const Pool& pool() const { return pool_; }
+
+  // Runs the ops from `first` up to `end` on one step, and returns its number of outputs.
+  int run(std::vector<Segment> segments, size_t first, size_t end);
+
+ private:
+  Step check_step(std::vector<Segment> segments) const;
+
+  Kernels kernels_;
+  Pool pool_;
+  Limits limits_;
+  std::span<u8> shared_scratch_, thread_scratch_;
+  std::vector<Op> ops_;
+};
+
+}  // namespace moebox
