@@ -2,7 +2,7 @@
 
 from engine.convert.checkpoint import checkpoint_files
 from engine.convert.conversion import convert
-from engine.convert.encoding import OutputType
+from engine.convert.encoding import KINDS, OutputType
 from engine.convert.families import check_config
 
-__all__ = ["OutputType", "check_config", "checkpoint_files", "convert"]
+__all__ = ["KINDS", "OutputType", "check_config", "checkpoint_files", "convert"]

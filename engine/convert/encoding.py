@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
@@ -13,6 +13,7 @@ from engine.convert.documents import DOWNLOAD_AGAIN
 from engine.errors import MoeboxError
 
 OutputType = Literal["F32", "F16", "BF16", "Q8_0", "Q4_0"]
+KINDS: tuple[OutputType, ...] = get_args(OutputType)
 
 _F16_MAX = float(np.finfo(np.float16).max)
 _LARGEST = {"F16": _F16_MAX, "Q8_0": 127 * _F16_MAX, "Q4_0": 8 * _F16_MAX}  # a block's scale is an F16

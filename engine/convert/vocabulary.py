@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import tokenizers
-from gguf import GGUFWriter, TokenType
+from gguf import GGUFWriter, Keys, TokenType
 from pydantic import BeforeValidator, Field
 
 from engine.convert.checkpoint import USE_GGUF
@@ -67,7 +67,7 @@ def add_vocabulary(header: GGUFWriter, folder: Path, model: Decoder) -> list[str
         notes.append(f"tokens such as {stripping[0]} absorb the spaces beside them, which GGUF cannot record")
     template = read_text(path) if (path := folder / "chat_template.jinja").is_file() else config.chat_template
     header.add_chat_template(template if isinstance(template, str) else [each.model_dump() for each in template])
-    if not template:
+    if Keys.Tokenizer.CHAT_TEMPLATE not in header.kv_data[0]:
         notes.append("the checkpoint has no chat template: completions will work, and chat needs --chat-template")
     return notes
 

@@ -78,7 +78,6 @@ class ChatTemplate:
         if sandbox:
             with contextlib.suppress(BrokenPipeError), sandbox:
                 sandbox.kill()
-            sandbox.wait()
 
 
 def _start_sandbox() -> subprocess.Popen[bytes]:

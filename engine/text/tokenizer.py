@@ -41,12 +41,13 @@ class Tokenizer:
         pre_tokenizer = _pre_tokenizer(keys)
         self._texts = keys.strings("tokens")
         self.size = len(self._texts)
-        ids = {text: token for token, text in enumerate(self._texts)}
+        self._ids = ids = {text: token for token, text in enumerate(self._texts)}
 
         # Some files write "none" as an id past the vocabulary.
         bos = keys.integer("bos_token_id", self.size, most=2**32 - 1)
         self.bos = bos if bos < self.size else None
         self.adds_bos = self.bos is not None and keys.flag("add_bos_token", pre_tokenizer.adds_bos)
+        self._opening = (bos,) if self.adds_bos else ()
         named_ends = named_end_tokens(keys, ids)
         self.end_tokens = frozenset(token for token in named_ends | recorded_end_tokens(keys) if 0 <= token < self.size)
 
@@ -64,10 +65,10 @@ class Tokenizer:
         parts = literals.split(text)  # plain text, a literal, plain text, and so on
         # Unlike `encode`, the batch call releases the GIL, so a long prompt does not stall the replies under way.
         first, *rest = self._bpe.encode_batch_fast(parts[::2])
-        tokens = [self.bos] if add_special and self.adds_bos and self.bos is not None else []
+        tokens = list(self._opening) if add_special else []
         tokens += first.ids
         for literal, plain in zip(parts[1::2], rest, strict=True):
-            tokens += [self._bpe.token_to_id(literal), *plain.ids]
+            tokens += [self._ids[literal], *plain.ids]
         return tokens
 
     def token_bytes(self, token: int) -> bytes:

@@ -8,11 +8,10 @@ import shutil
 import tempfile
 import time
 from pathlib import Path
-from typing import get_args
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from engine.convert import OutputType, convert
+from engine.convert import KINDS, convert
 from tests.support import llamacpp, needs
 
 ROOT = Path(__file__).parents[2]
@@ -126,7 +125,7 @@ def _cached_gguf(name, kind, checkpoint):
         if not path.exists():
             with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
                 made = Path(scratch, path.name)
-                if kind in get_args(OutputType):
+                if kind in KINDS:
                     convert(checkpoint(scratch), made, kind)
                 else:
                     llamacpp.quantize(_cached_gguf(name, "F16", checkpoint), made, kind)

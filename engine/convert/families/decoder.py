@@ -24,6 +24,7 @@ class Decoder(Document):
 
     architecture: ClassVar[str]  # GGUF's name for the family
 
+    architectures: tuple[str, ...] = ()
     vocab_size: Count
     hidden_size: Count
     intermediate_size: Count
@@ -46,6 +47,11 @@ class Decoder(Document):
         return config | {"rope_parameters": gather_rope(config)}
 
     def model_post_init(self, _: Any) -> None:
+        if self.architectures and not any(name.endswith("ForCausalLM") for name in self.architectures):
+            raise MoeboxError(
+                f"config.json describes a {self.architectures[0]}, which does not generate text",
+                "choose a causal language model",
+            )
         if self.num_attention_heads % self.kv_heads or self.head_size % 2 or not self.head_size:
             raise MoeboxError(
                 f"config.json has {self.num_attention_heads} query and {self.kv_heads} key heads of {self.head_size}",
