@@ -54,6 +54,7 @@ def chat(
 
     Each line is one message. Ctrl-C stops a reply, and Ctrl-D leaves.
     """
+    # Path.exists would raise on a name that is too long for a file.
     is_file = os.path.exists(model) or model.startswith(("/", ".")) or model.endswith(".gguf")  # noqa: PTH110
     with (_by_itself if is_file else _through_daemon)(model, settings) as answer:
         _converse(answer)
@@ -61,9 +62,9 @@ def chat(
 
 @contextmanager
 def _through_daemon(name: str, settings: Settings) -> Iterator[Answer]:
-    for setting in settings.model_dump(exclude_none=True):
+    if given := [flag_name(setting) for setting in settings.model_dump(exclude_none=True)]:
         remedy = "give it to `moebox start`, or chat with the model's file"
-        raise MoeboxError(f"{flag_name(setting)} cannot change a model that the daemon runs", remedy)
+        raise MoeboxError(f"{given[0]} cannot change a model that the daemon runs", remedy)
     client = Client.from_environment()
     client.request("GET", model_route(name))  # an unknown name is refused before anything is typed
 

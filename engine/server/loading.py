@@ -4,9 +4,10 @@ from pathlib import Path
 
 from engine.backends.cpu.backend import CpuBackend
 from engine.families import build_graph
+from engine.modelfile.mapping import Progress
 from engine.modelfile.model import open_model
 from engine.planner.plan import Plan
-from engine.server.service import Loaded, Progress
+from engine.server.service import Loaded
 from engine.settings import Settings
 from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer

@@ -88,7 +88,7 @@ class Reply(Listener):
         if outcome is None or outcome.reason == "cancelled":
             log.info("a client left, and its request was cancelled")
         elif outcome.error:
-            log.error("a request failed: %s", outcome.error)
+            log.info("a request failed: %s", outcome.error)
         else:
             log.info(
                 "read %d tokens at %.1f tokens/s and wrote %d at %.1f tokens/s (%s)",

@@ -11,6 +11,7 @@ from typing import Self
 
 from engine.backends.step import Backend
 from engine.errors import MoeboxError
+from engine.modelfile.mapping import Progress
 from engine.planner.plan import Plan
 from engine.scheduler.generator import Generator
 from engine.scheduler.request import ContextError, QueueFullError, Request
@@ -25,8 +26,6 @@ LAST_STEP_SECONDS = 2  # how long past the drain `stop` waits for a step, or a l
 REPORT = "start the model again, and report this with its log"
 
 log = logging.getLogger(__name__)
-
-Progress = Callable[[int, int], None]  # bytes done, and bytes in all
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from engine.server.spec import MAX_BODY_BYTES
 from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer
 from tests.support.models import tiny_gguf
-from tests.support.serving import certain, chunks_of, eventually, planned
+from tests.support.serving import certain, chunks_of, eventually, planned, spell
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -58,9 +58,7 @@ class Server:
     disconnected: list  # for each request so far, the check that its client has left
 
     def spell(self, text):
-        """One token a byte."""
-        tokens = {self.tokenizer.token_bytes(token): token for token in range(self.tokenizer.size)}
-        return [tokens[bytes([byte])] for byte in text.encode()]
+        return spell(self.tokenizer, text)
 
     def ask(self, path=CHAT, **fields):
         return self.http.post(path, json=({"messages": HELLO} if path == CHAT else {"prompt": "Hello"}) | fields)
@@ -208,6 +206,7 @@ def test_a_completion_takes_text_or_tokens(server):
     assert server.script.read == tokens * 4
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's view of completions
 def test_the_sdk_accepts_every_form_of_reply(server):
     sdk = openai.OpenAI(base_url=f"{server.http.base_url}/v1", api_key="none", _strict_response_validation=True)
     assert [model.id for model in sdk.models.list()] == [sdk.models.retrieve("tiny").id] == ["tiny"]

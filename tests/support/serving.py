@@ -2,10 +2,12 @@
 
 import contextlib
 import json
+import shutil
 import socket
 import subprocess
 import time
 
+import gguf
 import httpx
 import numpy as np
 
@@ -14,6 +16,8 @@ from engine.modelfile.model import open_model
 from engine.planner.machine import Cpu, Machine, Node, Profile
 from engine.planner.planner import plan_model
 from engine.settings import Settings
+from engine.text.tokenizer import Tokenizer
+from tests.support.models import tiny_gguf
 
 MACHINE = Machine(Cpu("any", "x86_64", 1, ()), (Node("0", 1, 8192, 8192),))
 
@@ -30,6 +34,28 @@ def certain(tokens, vocabulary=512):
     logits = np.zeros((len(tokens), vocabulary), np.float32)
     logits[range(len(tokens)), tokens] = 100
     return logits
+
+
+def spell(tokenizer, text):
+    """One token a byte."""
+    tokens = {tokenizer.token_bytes(token): token for token in range(tokenizer.size)}
+    return [tokens[bytes([byte])] for byte in text.encode()]
+
+
+def parrot_gguf(path, text, *, for_ever=False):
+    """A real model that answers anything with `text`, whose bytes must all differ. It reads "~" as NaN."""
+    shutil.copy(tiny_gguf("llama"), path)
+    tokenizer = Tokenizer(open_model(path).metadata)
+    weights = {tensor.name: tensor.data for tensor in gguf.GGUFReader(path, "r+").tensors}
+    for name, weight in weights.items():
+        weight[:] = name.endswith("norm.weight")
+    # The layers now add nothing, so the last token alone picks the next: its embedding is its place in the text.
+    embedding, output, tokens = weights["token_embd.weight"], weights["output.weight"], spell(tokenizer, text)
+    embedding[:, 0] = 1
+    embedding[tokens] = np.eye(embedding.shape[1])[1 : len(tokens) + 1]
+    embedding[spell(tokenizer, "~")] = np.nan
+    output[[*tokens, tokens[0] if for_ever else 2], range(len(tokens) + 1)] = 10
+    return path
 
 
 def eventually(condition, seconds=60):

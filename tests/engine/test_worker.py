@@ -1,0 +1,105 @@
+"""The worker as the daemon sees it: a process and a unix socket."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import httpx
+import pytest
+
+from engine.server.spec import WorkerSpec, WorkerStatus
+from engine.settings import Settings
+from tests.support.serving import child, chunks_of, eventually, parrot_gguf, planned, status_of
+
+WORKER = (sys.executable, "-m", "engine.worker")
+
+
+@pytest.fixture
+def spec(tmp_path):
+    model = parrot_gguf(tmp_path / "parrot.gguf", "ha", for_ever=True)
+    with tempfile.TemporaryDirectory() as short:  # a socket's path has a limit
+        plan = planned(model)[2]
+        yield WorkerSpec(name="parrot", model=model, socket=Path(short, "socket"), plan=plan, settings=Settings())
+
+
+@contextlib.contextmanager
+def worker(spec, command=WORKER):
+    file = spec.socket.with_name("spec.json")
+    file.write_text(spec.model_dump_json())
+    transport = httpx.HTTPTransport(uds=str(spec.socket), verify=False)
+    with (
+        child(*command, file, "--exit-with-stdin", stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process,
+        httpx.Client(transport=transport, base_url="http://worker", timeout=60) as http,
+    ):
+        eventually(lambda: process.poll() is not None or status_of(http, "/status"))
+        eventually(lambda: status(http).state != "loading")
+        yield process, http
+
+
+def status(http):
+    return WorkerStatus.model_validate_json(http.get("/status").content)
+
+
+def test_a_worker_serves_without_torch_logs_no_prompt_and_exits_with_its_stdin(spec):
+    with socket.socket(socket.AF_UNIX) as earlier:
+        earlier.bind(str(spec.socket))
+    with worker(spec) as (process, http):
+        ready = status(http)
+        assert (ready.state, ready.degraded, http.get("/health").status_code) == ("ready", (), 200)
+        assert ready.loaded_bytes == ready.total_bytes > 0
+        asked = {"messages": [{"role": "user", "content": "confidential"}], "max_tokens": 4}
+        assert http.post("/v1/chat/completions", json=asked).json()["choices"][0]["message"]["content"] == "haha"
+        libraries = Path(f"/proc/{process.pid}/maps").read_text()
+        assert "/numpy/" in libraries
+        assert "libtorch" not in libraries
+        log = process.communicate(timeout=60)[1]
+    assert process.returncode == 0
+    assert "wrote 4" in log
+    assert "confidential" not in log
+
+
+def test_nan_in_the_weights_fails_a_request_and_does_not_stay_in_its_pages(spec):
+    with worker(spec) as (_, http):
+        failed = http.post("/v1/completions", json={"prompt": "~" * 100})
+        assert (failed.status_code, "NaN" in failed.json()["error"]["message"]) == (500, True)
+        for prompt in ("x", "x" * 41):
+            answer = http.post("/v1/completions", json={"prompt": prompt, "max_tokens": 2}).json()
+            assert answer["choices"][0]["text"] == "ha"
+
+
+def test_sigterm_lets_a_running_reply_finish(spec):
+    with worker(spec) as (process, http):
+        with http.stream(
+            "POST", "/v1/completions", json={"prompt": "x", "max_tokens": 200, "stream": True}
+        ) as response:
+            process.terminate()
+            assert "".join(chunk["choices"][0]["text"] for chunk in chunks_of(response.iter_lines())) == "ha" * 100
+        assert process.wait(60) == 0
+
+
+def test_a_worker_that_cannot_load_stays_up_and_says_why(spec):
+    spec.model.unlink()
+    with worker(spec) as (process, http):
+        failed = status(http)
+        assert (failed.state, http.get("/health").status_code) == ("failed", 503)
+        assert str(spec.model) in failed.cause
+        assert failed.remedy
+        process.terminate()
+        assert process.wait(60) == 0
+
+
+def test_a_crash_while_serving_ends_the_process_with_an_error(spec):
+    broken = "import engine.worker, engine.scheduler.sampler as s; s.Sampler.sample = None; exit(engine.worker.main())"
+    with worker(spec, (sys.executable, "-c", broken)) as (process, http):
+        assert http.post("/v1/completions", json={"prompt": "x"}).status_code == 500
+        assert process.wait(60) == 1
+        assert "TypeError" in process.stderr.read()
+
+
+def test_a_spec_that_cannot_be_read(tmp_path):
+    result = subprocess.run([*WORKER, tmp_path / "absent.json"], capture_output=True, text=True)
+    assert result.returncode == 2
+    assert result.stderr.startswith("cannot read the spec")
