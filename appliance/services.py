@@ -98,13 +98,17 @@ class Services:
 
     def remove(self, name: str) -> None:
         """Stops a model and deletes what Moebox made for it, or discards an unfinished pull of that name."""
-        if self._library.discard_pull(name):
-            return
-        model = self._find(name)
+        discarded = self._library.discard_pull(name)
+        try:
+            model = self._find(name)
+        except NotFound:
+            if discarded:
+                return
+            raise
         self._store.remove_model(model.name)
         self._supervisor.reconcile()
         self._supervisor.wait_until_stopped(model.name)
-        self._library.delete_file(model.name)
+        self._library.delete_file(model)
         self._log(model).delete()
 
     def log(self, name: str) -> str:

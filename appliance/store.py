@@ -67,11 +67,16 @@ class Store:
         ]
 
     def add_model(self, model: StoredModel) -> None:
+        """A model that is pulled again keeps its settings, and whether it should run."""
         folder = self._file.parent
         path = model.path.relative_to(folder) if model.path.is_relative_to(folder) else model.path
         settings = model.settings.model_dump_json(exclude_none=True)
         values = (model.name, model.source, str(path), model.size_bytes, model.architecture, settings, model.should_run)
-        self._run("INSERT INTO models VALUES (?, ?, ?, ?, ?, ?, ?)", *values)
+        self._run(
+            "INSERT INTO models VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (name) DO UPDATE SET source = excluded.source,"
+            " path = excluded.path, size_bytes = excluded.size_bytes, architecture = excluded.architecture",
+            *values,
+        )
 
     def remove_model(self, name: str) -> None:
         self._run("DELETE FROM models WHERE name = ?", name)

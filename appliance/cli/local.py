@@ -10,7 +10,7 @@ from appliance.library.names import find_model
 from appliance.planning import plan_file
 from appliance.store import Store
 from engine.errors import MoeboxError
-from engine.graph import Graph
+from engine.graph.graph import Graph
 from engine.modelfile.model import ModelFile
 from engine.planner.plan import Plan
 from engine.settings import Settings
@@ -31,9 +31,9 @@ def resolve_model(argument: str) -> Path:
     )
 
 
-def plan_here(path: Path, settings: Settings) -> tuple[ModelFile, Graph, Plan]:
+def plan_here(path: Path, settings: Settings, *, outputs: int = 0) -> tuple[ModelFile, Graph, Plan]:
     """Plans a model for this machine, and prints the plan's warnings. One that does not fit is an error."""
-    model, graph, plan = plan_file(path, settings)
+    model, graph, plan = plan_file(path, settings, outputs=outputs)
     for warning in plan.warnings:
         print(f"warning: {warning}", file=sys.stderr)
     plan.require_fit()

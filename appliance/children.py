@@ -1,0 +1,28 @@
+"""The daemon's child processes, which do all the work that touches weights."""
+
+import os
+import signal
+import subprocess
+import sys
+
+SECRETS = ("MOEBOX_API_KEY", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+
+
+def start_child(module: str, *arguments: str) -> subprocess.Popen[bytes]:
+    """Runs a Python module with its output on one pipe. Its stdin closes when the daemon ends, however it ends."""
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", module, *arguments],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env={name: value for name, value in os.environ.items() if name not in SECRETS},
+        start_new_session=True,  # Ctrl-C is for the daemon, which then stops its children in order
+    )
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    if status == -signal.SIGKILL:
+        return "was killed, perhaps for want of memory"
+    return f"died of signal {-status} ({signal.strsignal(-status)})"

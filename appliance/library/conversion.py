@@ -1,0 +1,63 @@
+"""Converts a checkpoint in a child process, which may import torch and may be killed."""
+
+import json
+from pathlib import Path
+from typing import get_args
+
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+from appliance.children import describe_exit, start_child
+from appliance.library.job import Job
+from engine.convert import OutputType
+from engine.errors import MoeboxError
+
+KINDS = get_args(OutputType)
+DEFAULT_KIND = "Q8_0"
+
+
+def conversion_kind(quant: str | None) -> str:
+    kind = (quant or DEFAULT_KIND).upper()
+    if kind not in KINDS:
+        raise MoeboxError(
+            f"a safetensors checkpoint cannot be converted to {quant}",
+            f"use one of {', '.join(KINDS)}, or pull a GGUF repo that has {quant}",
+        )
+    return kind
+
+
+def converted_bytes(checkpoint_bytes: int, kind: str) -> int:
+    """An estimate, for a checkpoint of 16-bit weights."""
+    block_values, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
+    return checkpoint_bytes // 2 * block_bytes // block_values
+
+
+def convert_in_child(checkpoint: Path, out: Path, kind: str, job: Job) -> None:
+    job.report("converting", 0, 0)
+    remarks: list[str] = []
+    refusal = None
+    with start_child("engine.convert", str(checkpoint), str(out), kind) as child:
+        assert child.stdout
+        try:
+            with job.woken_by(child.kill):
+                for line in child.stdout:
+                    match _message(line):
+                        case {"done": int(done), "total": int(total)}:
+                            job.report("converting", done, total)
+                        case {"cause": str(cause), "remedy": str(remedy)}:
+                            refusal = MoeboxError(cause, remedy)
+                        case _ if line.strip():
+                            remarks.append(line.decode(errors="replace").strip())
+                status = child.wait()
+        finally:
+            child.kill()
+    if status:
+        cause = f"the converter {describe_exit(status)}" + (f" ({remarks[-1]:.300})" if remarks else "")
+        raise refusal or MoeboxError(cause, "check the free memory and disk space, and pull again")
+    job.warn(remarks)
+
+
+def _message(line: bytes) -> object:
+    try:
+        return json.loads(line)
+    except ValueError:
+        return None

@@ -1,0 +1,111 @@
+"""The inference API: each request goes to the worker of the model that it names, and the reply comes back as it is."""
+
+import contextlib
+import json
+import time
+from collections.abc import Iterator
+from http.client import HTTPResponse
+from typing import Any
+from urllib.parse import quote
+
+from flask import Blueprint, Response, request
+
+from appliance.errors import NotFound
+from appliance.services import Services
+from appliance.views import ModelView
+from appliance.web.streams import UNBUFFERED, client_socket
+from appliance.workers.call import BROKEN, WorkerCall
+from engine.server.errors import ApiError, openai_error
+
+READ_BYTES = 1 << 16
+END_OF_EVENT = b"\n\n"
+RELAYED_HEADERS = ("Content-Type", "Retry-After")
+
+
+def gateway(services: Services) -> Blueprint:
+    routes = Blueprint("gateway", __name__, url_prefix="/v1")
+    started = int(time.time())
+
+    def describe(model: ModelView) -> dict[str, object]:
+        return {"id": model.name, "object": "model", "created": started, "owned_by": "moebox"}
+
+    @routes.get("/models")
+    def list_models() -> dict[str, object]:
+        return {"object": "list", "data": [describe(model) for model in services.models() if model.state == "ready"]}
+
+    @routes.get("/models/<name:name>")
+    def get_model(name: str) -> dict[str, object]:
+        return describe(_ready_worker(services, name)[0])
+
+    @routes.post("/<path:route>")
+    def relay(route: str) -> Response:
+        body = request.get_data()
+        fields = _parse(body)
+        model, address = _ready_worker(services, fields["model"])
+        if fields["model"] != model.name:
+            body = json.dumps(fields | {"model": model.name}).encode()
+        return _relay(model.name, address, f"/v1/{quote(route)}", body)
+
+    return routes
+
+
+def _parse(body: bytes) -> dict[str, Any]:
+    try:
+        fields = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise ApiError(400, "invalid_json", f"the body is not JSON ({error})", "send a JSON object") from error
+    if not isinstance(fields, dict) or not isinstance(fields.get("model"), str):
+        raise ApiError(400, "invalid_value", "the request names no model", "set `model` to a model's name", "model")
+    return fields
+
+
+def _ready_worker(services: Services, name: str) -> tuple[ModelView, str]:
+    try:
+        model, address = services.worker_socket(name)
+    except NotFound as error:
+        raise ApiError(404, "model_not_found", error.cause, error.remedy, "model") from error
+    if address:
+        return model, address
+    if model.state == "loading":
+        raise ApiError(503, "model_loading", f"{model.name} is still loading", "try again when it is ready")
+    # Not a 409 or a 503, which the SDKs would retry in vain.
+    if model.failure:
+        raise ApiError(400, "model_not_running", f"{model.name} failed ({model.failure.cause})", model.failure.remedy)
+    raise ApiError(400, "model_not_running", f"{model.name} is {model.state}", f"run `moebox start {model.name}`")
+
+
+def _relay(name: str, address: str, path: str, body: bytes) -> Response:
+    with contextlib.ExitStack() as cleanup:
+        call = cleanup.enter_context(contextlib.closing(WorkerCall()))
+        try:
+            call.send(address, "POST", path, body)
+            if client := client_socket():
+                call.end_with(client)
+            reply = cleanup.enter_context(call.response())
+            headers = {header: reply.headers[header] for header in RELAYED_HEADERS if header in reply.headers}
+            if reply.headers.get_content_type() != "text/event-stream":
+                return Response(reply.read(), reply.status, headers)
+        except BROKEN as error:
+            raise _worker_lost(name) from error
+        response = Response(_events(name, reply), reply.status, headers | UNBUFFERED)
+        response.call_on_close(cleanup.pop_all().close)
+        return response
+
+
+def _events(name: str, reply: HTTPResponse) -> Iterator[bytes]:
+    """Passes on whole events, so that an error never lands in the middle of one."""
+    yield b""  # sends the headers
+    pending = b""
+    try:
+        while data := reply.read1(READ_BYTES):
+            events, end, pending = (pending + data).rpartition(END_OF_EVENT)
+            yield events + end
+    except BROKEN:
+        error = _worker_lost(name)
+        yield b"data: " + json.dumps(openai_error(error.status, str(error), error.code)).encode() + END_OF_EVENT
+
+
+def _worker_lost(name: str) -> ApiError:
+    return ApiError(
+        502, "worker_lost", f"the worker of {name} ended before its reply did", f"try again; see `moebox logs {name}`"
+    )

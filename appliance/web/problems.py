@@ -1,0 +1,63 @@
+"""Errors as responses: OpenAI's form under /v1, and problem+json (RFC 9457) elsewhere."""
+
+from http import HTTPStatus
+
+from flask import Flask, Response, current_app, jsonify, request
+from werkzeug.exceptions import HTTPException, MethodNotAllowed
+
+from appliance.errors import status_of
+from appliance.views import Failure
+from engine.errors import MoeboxError
+from engine.server.errors import ApiError, openai_error
+from engine.units import format_bytes
+
+PROBLEM_TYPE = "application/problem+json"
+RETRY_SECONDS = 2
+
+
+class Problem(Failure):
+    title: str
+    status: int
+    detail: str
+
+
+def answer_errors(app: Flask) -> None:
+    app.register_error_handler(MoeboxError, _on_refusal)
+    app.register_error_handler(HTTPException, _on_http_error)
+
+
+def _on_refusal(error: MoeboxError) -> Response:
+    if isinstance(error, ApiError):
+        return _respond(error.status, error, error.code, error.param)
+    status = status_of(error)
+    return _respond(status, error, "invalid_api_key" if status == 401 else None)
+
+
+def _on_http_error(error: HTTPException) -> Response:
+    status, where = error.code or 500, f"{request.method} {request.path:.200}"
+    limit = format_bytes(current_app.config["MAX_CONTENT_LENGTH"])
+    explained = {
+        404: MoeboxError(f"there is nothing at {where}", "/api/v1/openapi.json lists the control API's routes"),
+        413: MoeboxError(f"the request is larger than the limit of {limit}", "send less"),
+        500: MoeboxError(f"{where} met a bug in Moebox", "report it, with the daemon's output"),
+    }
+    if isinstance(error, MethodNotAllowed):
+        allowed = ", ".join(sorted(error.valid_methods or ()))
+        response = _respond(status, MoeboxError(f"{where} is not allowed", f"use one of {allowed}"))
+        response.headers["Allow"] = allowed
+        return response
+    return _respond(status, explained.get(status) or MoeboxError(f"{where} was refused", error.description or ""))
+
+
+def _respond(status: int, error: MoeboxError, code: str | None = None, param: str | None = None) -> Response:
+    if request.path.startswith("/v1/"):
+        response = jsonify(openai_error(status, str(error), code, param))
+    else:
+        title = HTTPStatus(status).phrase
+        problem = Problem(title=title, status=status, detail=str(error), cause=error.cause, remedy=error.remedy)
+        response = jsonify(problem.model_dump())
+        response.mimetype = PROBLEM_TYPE
+    response.status_code = status
+    if status == 503:
+        response.headers["Retry-After"] = str(RETRY_SECONDS)
+    return response

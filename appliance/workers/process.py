@@ -1,0 +1,71 @@
+"""The process runtime: each worker is a child of the daemon, and ends with it."""
+
+import contextlib
+import os
+import secrets
+import signal
+import threading
+from pathlib import Path
+
+from appliance.children import start_child
+from appliance.store import StoredModel
+from appliance.workers.logs import MAX_LINE_BYTES, Log
+from engine.errors import MoeboxError
+from engine.planner.plan import Plan
+from engine.server.spec import WorkerSpec
+
+LAST_OUTPUT_SECONDS = 2
+
+
+class ProcessRuntime:
+    def __init__(self, folder: Path, module: str = "engine.worker") -> None:
+        self._module = module
+        # A socket's path must be under 108 bytes. This one reaches the folder however deep it lies.
+        self._folder = Path(f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_DIRECTORY)}")
+        for left_by_a_kill in self._folder.iterdir():
+            left_by_a_kill.unlink()
+
+    def start(self, model: StoredModel, plan: Plan, log: Log) -> "ProcessWorker":
+        socket = self._folder / f"{secrets.token_hex(8)}.sock"
+        spec = WorkerSpec(name=model.name, model=model.path, socket=socket, plan=plan, settings=model.settings)
+        try:
+            return ProcessWorker(self._module, spec, log)
+        except OSError as error:
+            raise MoeboxError(
+                f"cannot start a worker ({error.strerror})", "check the free memory and disk space"
+            ) from error
+
+
+class ProcessWorker:
+    def __init__(self, module: str, spec: WorkerSpec, log: Log) -> None:
+        self.socket = str(spec.socket)
+        self._spec_file = spec.socket.with_suffix(".json")
+        self._spec_file.write_text(spec.model_dump_json(), encoding="utf-8")
+        self._child = start_child(module, str(self._spec_file), "--exit-with-stdin")
+        self._copier = threading.Thread(target=self._copy_output, args=(log,), name=f"log {spec.name}", daemon=True)
+        self._copier.start()
+
+    def exit_status(self) -> int | None:
+        status = self._child.poll()
+        if status is not None:
+            self._copier.join(LAST_OUTPUT_SECONDS)
+        return status
+
+    def terminate(self) -> None:
+        self._child.terminate()
+
+    def remove(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._child.pid, signal.SIGKILL)  # its helpers too
+        self._child.wait()
+        assert self._child.stdin
+        self._child.stdin.close()
+        self._copier.join(LAST_OUTPUT_SECONDS)
+        self._spec_file.unlink(missing_ok=True)
+        Path(self.socket).unlink(missing_ok=True)
+
+    def _copy_output(self, log: Log) -> None:
+        assert self._child.stdout
+        with self._child.stdout as output:
+            while data := os.read(output.fileno(), MAX_LINE_BYTES):
+                log.append(data)

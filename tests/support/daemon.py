@@ -1,0 +1,90 @@
+"""A real `moebox up`, on a free loopback port."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+MOEBOX = (sys.executable, "-m", "appliance")
+
+
+def wait_for(condition, seconds=120):
+    """The first true value of `condition()`. The limit only ends a test that would hang."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+def environment(home, **env):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("MOEBOX_")}
+    return inherited | {"MOEBOX_HOME": str(home)} | env
+
+
+def run_cli(env, *args, **options):
+    command = [*MOEBOX, *map(str, args)]
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=1800, **options)
+
+
+def children_of(pid):
+    def parent(stat):
+        with contextlib.suppress(OSError):
+            return int(stat.read_text().rpartition(")")[2].split()[1])
+
+    return [int(stat.parent.name) for stat in Path("/proc").glob("[0-9]*/stat") if parent(stat) == pid]
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+@dataclass
+class Daemon:
+    url: str
+    key: str
+    home: Path
+    env: dict
+    process: subprocess.Popen
+    output_file: Path
+    http: httpx.Client  # sends the key, to paths such as "/api/v1/models"
+
+    def cli(self, *args, **options):
+        """Runs `moebox ARGS` against this daemon, and returns the CompletedProcess, whatever its exit status."""
+        return run_cli(self.env, *args, **options)
+
+    def output(self):
+        return self.output_file.read_text()
+
+
+@contextlib.contextmanager
+def running_daemon(home, *, moebox=MOEBOX, **env):
+    home, env = Path(home), environment(home, **env)
+    with tempfile.NamedTemporaryFile(suffix=".log") as output:
+        log = Path(output.name)
+        process = subprocess.Popen([*moebox, "up", "--port", "0"], env=env, stdout=output, stderr=subprocess.STDOUT)
+        try:
+            wait_for(lambda: process.poll() is not None or "Moebox is up" in log.read_text())
+            assert process.poll() is None, log.read_text()
+            url = (home / "daemon.url").read_text().strip()
+            key = env.get("MOEBOX_API_KEY") or (home / "admin.key").read_text().strip()
+            headers = {"Authorization": f"Bearer {key}"}
+            with httpx.Client(base_url=url, headers=headers, trust_env=False, timeout=120) as http:
+                yield Daemon(url, key, home, env, process, log, http)
+        finally:
+            process.send_signal(signal.SIGTERM)
+            try:
+                process.wait(60)
+            finally:
+                process.kill()
+                print(log.read_text())  # pytest shows it when a test fails
