@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import pty
+import re
 import resource
 import shutil
 import subprocess
@@ -97,7 +98,7 @@ def test_llamacpp_agrees_with_transformers(originals, family, kind, bound):
 @pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0", "Q4_0"])
 def test_each_tensor_is_the_f32_one_in_its_type(family, kind):
     exact, stored = (gguf.GGUFReader(tiny_gguf(family, each)).tensors for each in ("F32", kind))
-    head = "output.weight" if family == "llama" else "token_embd.weight"
+    head = "token_embd.weight" if FAMILIES[family].get("tie_word_embeddings") else "output.weight"
     for original, tensor in zip(exact, stored, strict=True):
         if "norm" in tensor.name or "gate_inp" in tensor.name:
             assert tensor.tensor_type.name == "F32"
@@ -399,8 +400,10 @@ def test_the_converter_does_not_import_torch():
     assert subprocess.run([sys.executable, "-c", check], cwd=ROOT).returncode == 0
 
 
-def test_the_command(folder, out):
-    command = [MOEBOX, "convert", folder, out, "--type", "q8_0"]
+def test_the_command_in_the_manual(folder, monkeypatch):
+    (example,) = re.findall(r"^moebox (convert .*)", (ROOT / "docs/models.md").read_text(), re.MULTILINE)
+    command, out = [MOEBOX, *example.split()], folder.with_name("model.gguf")
+    monkeypatch.chdir(folder.parent)
     screen, terminal = pty.openpty()
     with os.fdopen(screen, "rb", buffering=0) as shown, os.fdopen(terminal, "wb") as stderr:
         first = subprocess.run(command, stdout=subprocess.PIPE, stderr=stderr, env=os.environ | {"TERM": "xterm"})

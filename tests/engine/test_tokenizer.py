@@ -19,7 +19,7 @@ from engine.modelfile.model import open_model
 from engine.text.pretokenizers import PRE_TOKENIZERS
 from engine.text.tokenizer import Tokenizer, check_tokenizer
 from tests.support import llamacpp, needs
-from tests.support.models import tiny_checkpoint, tiny_gguf, tiny_tokenizer
+from tests.support.models import ROOT, tiny_checkpoint, tiny_gguf, tiny_tokenizer
 
 TEXTS = [
     "",
@@ -100,6 +100,11 @@ def test_each_name_cuts_as_llamacpp_does(weights, tmp_path, monkeypatch, name):
     tokenizer.model.ignore_merges = known.ignore_merges
     monkeypatch.setattr("engine.convert.vocabulary.PRE_TOKENIZERS", {name: known})
     assert_all_agree(converted(weights, tmp_path, tokenizer))
+
+
+def test_the_manual_lists_every_pre_tokenizer():
+    manual = (ROOT / "docs/models.md").read_text()
+    assert [name for name in PRE_TOKENIZERS if f"`{name}`" not in manual] == []
 
 
 def test_a_llama_3_tokenizer_is_recognised_and_adds_bos(weights, tmp_path):
