@@ -56,6 +56,12 @@ class Console:
         self.button("Start and chat").click()
         self.wait_for(self.button("Send", disabled=False))
 
+    def set_sampling(self, **fields):
+        """Adds fields to every chat request, as the page has no controls to make a reply repeatable or short."""
+        self.page.route(
+            "**/v1/chat/completions", lambda route: route.continue_(post_data=route.request.post_data_json | fields)
+        )
+
     def send(self, text):
         self.page.get_by_label("Message").fill(text)
         self.page.keyboard.press("Enter")
@@ -72,7 +78,7 @@ class Console:
 
     def open_model(self):
         """From a chat to its model's page. Gives the log."""
-        self.page.get_by_role("heading").get_by_role("link").click()
+        self.page.get_by_role("link", name="Manage").click()
         return self.page.get_by_role("region", name="Log").inner_text()
 
     def stop_model(self):

@@ -4,11 +4,8 @@ import contextlib
 import html
 import re
 import shutil
-import threading
 
 import pytest
-from flask import Flask
-from werkzeug.serving import make_server
 
 import webui
 from appliance.home import Home
@@ -21,6 +18,7 @@ from appliance.workers.process import ProcessRuntime
 from appliance.workers.supervisor import Supervisor
 from engine.planner.machine import Cpu, Gpu, Limits, Machine, Node
 from tests.support.daemon import wait_for
+from tests.support.hub import loopback_hub
 from tests.support.models import tiny_gguf
 from tests.support.needs import GRANITE
 
@@ -31,15 +29,10 @@ PAGES = ("/", "/models", f"/models/{NAME}", f"/chat/{NAME}")
 
 
 @pytest.fixture
-def busy_hub(monkeypatch):
-    """Asks every client to wait, so that a pull stays running."""
-    app = Flask("hub")
-    app.before_request(lambda: ("", 429, {"RateLimit": '"api";r=0;t=60'}))
-    server = make_server("127.0.0.1", 0, app)
-    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.port}")
-    yield
-    server.shutdown()
+def hub(monkeypatch):
+    with loopback_hub() as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        yield hub
 
 
 @pytest.fixture
@@ -50,7 +43,7 @@ def home(tmp_path):
 
 
 @pytest.fixture
-def services(home, busy_hub):
+def services(home, hub):
     with (
         contextlib.closing(Store(home.store_file)) as store,
         contextlib.closing(Services(home, store, ProcessRuntime(home.sockets))) as services,
@@ -142,8 +135,11 @@ def test_the_machine_page_shows_limits_odd_nodes_and_unused_cards(owner, monkeyp
         assert fact in page
 
 
-def test_one_click_on_the_first_page_pulls_granite_and_another_cancels(owner, services):
+def test_one_click_on_the_first_page_pulls_granite_and_another_cancels(owner, services, hub):
+    hub.repos[GRANITE] = {"granite-Q8_0.gguf": tiny_gguf("granitemoe", "Q8_0").read_bytes()}
+    hub.faults = ["stall"] * 9
     assert "<progress" in press(owner, "/", "Download").text
+    wait_for(hub.stalled.is_set)
     assert [(job.source, job.state) for job in services.jobs()] == [(GRANITE, "running")]
     assert "No models yet" in words(press(owner, "/models", "Cancel"))
     assert services.jobs()[0].state == "cancelled"
