@@ -12,6 +12,7 @@ Isa = Literal["portable", "avx2"]
 CacheType = Literal["f16", "f32"]
 
 MAX_TOKENS = 1 << 24
+MAX_BATCH = 256
 MAX_TEMPLATE_CHARS = 1 << 20
 
 
@@ -26,7 +27,9 @@ class Settings(BaseModel):
     cache_tokens: int | None = Field(
         default=None, ge=1, le=MAX_TOKENS, description="Tokens in the cache that all requests share."
     )
-    max_batch: int | None = Field(default=None, ge=1, le=256, description="The most requests that generate at once.")
+    max_batch: int | None = Field(
+        default=None, ge=1, le=MAX_BATCH, description="The most requests that generate at once."
+    )
     chunk_size: int | None = Field(default=None, ge=1, le=16384, description="The most tokens in one step.")
     threads: int | None = Field(default=None, ge=1, le=1024, description="Threads that run the CPU kernels.")
     isa: Isa | None = Field(default=None, description="The instruction set of the CPU kernels.")

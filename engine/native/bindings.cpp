@@ -34,8 +34,8 @@ void make_matrix(Matrix* self, Array<const u8, nb::ndim<3>> stored, int type, st
   require(row_bytes % format.block_bytes == 0, "a row must be whole blocks");
   require(!bias || bias->size() == stored.shape(0) * stored.shape(1), "a bias needs a number for each row");
   const int columns = static_cast<int>(row_bytes / format.block_bytes * format.block_values);
-  *self = {stored.data(), type, static_cast<int>(stored.shape(0)), static_cast<int>(stored.shape(1)), columns,
-           row_bytes, bias ? bias->data() : nullptr};
+  *self = {stored.data(), type,      static_cast<int>(stored.shape(0)), static_cast<int>(stored.shape(1)),
+           columns,       row_bytes, bias ? bias->data() : nullptr};
 }
 
 void bind_kernels(nb::module_& m) {
@@ -52,19 +52,22 @@ void bind_kernels(nb::module_& m) {
 
 // An array that had to be converted would be a temporary, so none is: hence `noconvert`.
 void bind_operands(nb::module_& m) {
-  nb::class_<Buffer>(m, "Buffer").def(
-      "__init__",
-      [](Buffer* self, Array<float, nb::ndim<2>> rows, bool per_output) {
-        *self = {rows.data(), static_cast<int>(rows.shape(1)), per_output};
-      },
-      "rows"_a.noconvert(), "per_output"_a);
-  nb::class_<Matrix>(m, "Matrix").def("__init__", make_matrix, "stored"_a.noconvert(), "type"_a, "bias"_a.noconvert().none());
-  nb::class_<Cache>(m, "Cache").def(
-      "__init__",
-      [](Cache* self, Array<u8> memory, int type, int group, int heads, int key_size, int value_size) {
-        *self = {memory.data(), type, group, heads, key_size, value_size};
-      },
-      "memory"_a.noconvert(), "type"_a, "group"_a, "heads"_a, "key_size"_a, "value_size"_a);
+  nb::class_<Buffer>(m, "Buffer")
+      .def(
+          "__init__",
+          [](Buffer* self, Array<float, nb::ndim<2>> rows, bool per_output) {
+            *self = {rows.data(), static_cast<int>(rows.shape(1)), per_output};
+          },
+          "rows"_a.noconvert(), "per_output"_a);
+  nb::class_<Matrix>(m, "Matrix")
+      .def("__init__", make_matrix, "stored"_a.noconvert(), "type"_a, "bias"_a.noconvert().none());
+  nb::class_<Cache>(m, "Cache")
+      .def(
+          "__init__",
+          [](Cache* self, Array<u8> memory, int type, int group, int heads, int key_size, int value_size) {
+            *self = {memory.data(), type, group, heads, key_size, value_size};
+          },
+          "memory"_a.noconvert(), "type"_a, "group"_a, "heads"_a, "key_size"_a, "value_size"_a);
 }
 
 // Binds a struct whose constructor takes its fields in order.
@@ -98,9 +101,11 @@ void bind_program(nb::module_& m) {
             new (self) Program(kernels, threads, std::move(cpus), std::move(limits), span_of(shared_scratch),
                                span_of(thread_scratch));
           },
-          "kernels"_a, "threads"_a, "cpus"_a, "limits"_a, "shared_scratch"_a.noconvert(), "thread_scratch"_a.noconvert())
+          "kernels"_a, "threads"_a, "cpus"_a, "limits"_a, "shared_scratch"_a.noconvert(),
+          "thread_scratch"_a.noconvert())
       .def("append", &Program::append)
       .def_prop_ro("pinned_as_asked", [](const Program& self) { return self.pool().pinned_as_asked(); })
+      .def_prop_ro("busy_seconds", &Program::busy_seconds)
       .def("run", [](Program& self, std::vector<SegmentFields> fields, size_t first, size_t end) {
         const nb::gil_scoped_release unlocked;
         std::vector<Segment> segments;

@@ -1,14 +1,13 @@
 #include "pool.h"
 
+#include <linux/futex.h>
 #include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <chrono>
 #include <climits>
 #include <stdexcept>
-
-#include <linux/futex.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
@@ -94,7 +93,8 @@ void Pool::dispatch(int tasks, const void* body, Call call) {
   unfinished_.store(tasks, std::memory_order_relaxed);
   const uint64_t count = shares_.size();
   for (uint64_t thread = 0; thread < count; ++thread) {
-    shares_[thread].tasks.store((tasks * (thread + 1) / count) << 32 | tasks * thread / count, std::memory_order_release);
+    shares_[thread].tasks.store((tasks * (thread + 1) / count) << 32 | tasks * thread / count,
+                                std::memory_order_release);
   }
   ++round_;
   if (sleepers_ > 0) futex(round_, FUTEX_WAKE_PRIVATE, INT_MAX);

@@ -35,12 +35,14 @@ Program::Program(const Kernels& kernels, int threads, std::vector<int> cpus, Lim
 
 int Program::run(std::vector<Segment> segments, size_t first, size_t end) {
   require(first <= end && end <= ops_.size(), "there are no such ops");
+  const auto began = std::chrono::steady_clock::now();
   const Step step = check_step(std::move(segments));
   const Pool::Membership membership(pool_);
   const Context context{kernels_, pool_, step, Scratch(shared_scratch_), thread_scratch_};
   for (size_t index = first; index < end; ++index) {
     std::visit([&](const auto& op) { moebox::run(op, context); }, ops_[index]);
   }
+  busy_ += std::chrono::steady_clock::now() - began;
   return static_cast<int>(step.output_rows.size());
 }
 

@@ -1,6 +1,7 @@
 // A list of native ops, with the pool and the memory that they run on.
 #pragma once
 
+#include <chrono>
 #include <string>
 
 #include "ops/ops.h"
@@ -25,6 +26,7 @@ class Program {
 
   void append(Op op) { ops_.push_back(std::move(op)); }
   const Pool& pool() const { return pool_; }
+  double busy_seconds() const { return busy_.count(); }
 
   // Runs the ops from `first` up to `end` on one step, and returns its number of outputs.
   int run(std::vector<Segment> segments, size_t first, size_t end);
@@ -37,6 +39,7 @@ class Program {
   Limits limits_;
   std::span<u8> shared_scratch_, thread_scratch_;
   std::vector<Op> ops_;
+  std::chrono::duration<double> busy_{};
 };
 
 }  // namespace moebox

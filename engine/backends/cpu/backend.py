@@ -45,6 +45,11 @@ class CpuBackend:
         self._logits = self.operands.rows(graph.logits)
         self.run([Segment([0], 0, [[0]] * graph.cache_groups)])
 
+    @property
+    def native_seconds(self) -> float:
+        """The time spent in native code since the load."""
+        return self._program.busy_seconds
+
     def run(self, segments: Sequence[Segment]) -> Logits:
         return self._logits[: self.run_stages(segments, 0, len(self.stages))]
 

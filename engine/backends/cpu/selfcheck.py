@@ -19,7 +19,7 @@ TOLERANCE = 2e-3  # of the largest result; the kernels may round an activation t
 def trusted_kernels(isa: Isa, graph: Graph, weights: MappedWeights) -> tuple[_native.Kernels, list[str]]:
     """The kernels of `isa`, with the portable one in place of any that disagrees with it, and a note for each such."""
     kernels, portable = _native.Kernels(isa), _native.Kernels("portable")
-    notes = []
+    notes = {}
     generator = np.random.default_rng(0)
     for weight in {(each.type, each.shape[-1]): each for each in graph.weights if len(each.shape) > 1}.values():
         stored = weights.stored(weight)
@@ -30,11 +30,11 @@ def trusted_kernels(isa: Isa, graph: Graph, weights: MappedWeights) -> tuple[_na
             # Weights that hold NaN are no fault of the kernel; the request that meets them fails and says so.
             if np.isfinite(expected).all() and not np.abs(found - expected).max() <= TOLERANCE * np.abs(expected).max():
                 kernels.adopt(weight.type, portable)
-                notes.append(
+                notes[weight.type] = (
                     f"The {isa} kernel for {weight.type.name} gave wrong results on {weight.name}, "
                     "so the slower portable kernel runs in its place."
                 )
-    return kernels, notes
+    return kernels, list(notes.values())
 
 
 def multiply(kernels: _native.Kernels, stored: Bytes, kind: GGMLQuantizationType, x: Floats) -> Floats:

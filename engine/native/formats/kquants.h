@@ -33,7 +33,8 @@ struct Q5_K : Format<13, 256, 176> {
   }
 };
 
-// 128 bytes of nibbles, 64 bytes of top bit pairs, 16 signed scales, half d. Four groups share 64 and 32 of those bytes.
+// 128 bytes of nibbles, 64 bytes of top bit pairs, 16 signed scales, half d. Four groups share 64 and 32 of those
+// bytes.
 struct Q6_K : Format<14, 256, 210> {
   static MOEBOX_INLINE void decode(const u8* block, int group, Group& out) {
     const u8* low = block + group / 4 * 64 + group % 2 * 32;

@@ -79,7 +79,8 @@ MOEBOX_INLINE float weigh_scores(float* scores, int first, int last, float& peak
   return keep;
 }
 
-// c[m] = keep(m, v) * c[m] + the sum over k of a[m * a_row + k * a_step] * b[k], where a row of b or c is Width vectors.
+// c[m] = keep(m, v) * c[m] + the sum over k of a[m * a_row + k * a_step] * b[k], where a row of b or c is Width
+// vectors.
 template <int Rows, int Width, class Keep>
 MOEBOX_INLINE void outer_products(const float* a, int a_row, int a_step, const float* b, int b_row, int depth, float* c,
                                   int c_row, Keep keep) {
@@ -192,7 +193,8 @@ struct Panel {
     for (int d = 0; d < head.value_size; d += kRows) {
       with_count<kRows>(head.value_size - d, [&](auto rows) {
         outer_products<rows.kValue, 2>(page.values + d, 1, page.value_stride, scores[0], kPanel, page.tokens,
-                                       mixed + d * kPanel, kPanel, [&](int, int v, Floats old) { return old * keep[v]; });
+                                       mixed + d * kPanel, kPanel,
+                                       [&](int, int v, Floats old) { return old * keep[v]; });
       });
     }
   }

@@ -18,7 +18,8 @@ void expand(const u8* weights, int count, float* out) {
       Group group;
       F::decode(weights + size_t{F::kBytes} * (at / F::kValues), at % F::kValues / kGroup, group);
       for (int half = 0; half < 2; ++half) {
-        for (int i = 16 * half; i < 16 * half + 16; ++i) out[at + i] = group.scale[half] * group.code[i] - group.min[half];
+        for (int i = 16 * half; i < 16 * half + 16; ++i)
+          out[at + i] = group.scale[half] * group.code[i] - group.min[half];
       }
     }
   }

@@ -14,8 +14,15 @@ CachedHead cached_head(const Kernels& kernels, const Cache& cache, const Segment
   const size_t number = kernels.formats[cache.type].block_bytes;
   const size_t key_bytes = number * cache.key_size, value_bytes = number * cache.value_size;
   const size_t head_bytes = kPageTokens * (key_bytes + value_bytes);
-  return {cache.data + head * head_bytes, cache.heads * head_bytes, kPageTokens * key_bytes, key_bytes, value_bytes,
-          cache.key_size, cache.value_size, cache.type, segment.pages[cache.group].data()};
+  return {cache.data + head * head_bytes,
+          cache.heads * head_bytes,
+          kPageTokens * key_bytes,
+          key_bytes,
+          value_bytes,
+          cache.key_size,
+          cache.value_size,
+          cache.type,
+          segment.pages[cache.group].data()};
 }
 
 void remember(const Attention& op, const Context& c) {
@@ -32,7 +39,8 @@ void remember(const Attention& op, const Context& c) {
         const CachedHead head = cached_head(c.kernels, cache, segment, h);
         const u8* page = head.base + head.pages[position / kPageTokens] * head.page_bytes;
         put(op.k.row(row) + h * cache.key_size, cache.key_size, page + slot * head.key_bytes);
-        put(op.v.row(row) + h * cache.value_size, cache.value_size, page + head.values_offset + slot * head.value_bytes);
+        put(op.v.row(row) + h * cache.value_size, cache.value_size,
+            page + head.values_offset + slot * head.value_bytes);
       }
     });
   }

@@ -33,7 +33,9 @@ struct Matrix {
   size_t row_bytes;
   const float* bias;
 
-  const u8* row(int index, int matrix = 0) const { return data + (static_cast<size_t>(matrix) * rows + index) * row_bytes; }
+  const u8* row(int index, int matrix = 0) const {
+    return data + (static_cast<size_t>(matrix) * rows + index) * row_bytes;
+  }
 };
 
 struct Segment {

@@ -64,7 +64,8 @@ void run(const Rope& op, Context c) {
     float* out = op.out.row(row);
     if (op.angles.width < op.head_size) std::copy_n(x, op.x.width, out);
     for (int at = op.offset; at < op.x.width; at += op.head_size) {
-      op.interleaved ? rotate<2>(x + at, 1, angles, pairs, out + at) : rotate<1>(x + at, pairs, angles, pairs, out + at);
+      op.interleaved ? rotate<2>(x + at, 1, angles, pairs, out + at)
+                     : rotate<1>(x + at, pairs, angles, pairs, out + at);
     }
   });
 }

@@ -125,7 +125,7 @@ void multiply_tile(const TileGroup* tile, int groups, const void* const* inputs,
         }
       }
     }
-    MOEBOX_UNROLL for (int t = 0; t < Tokens; ++t) ++x[t];
+    MOEBOX_UNROLL for (int t = 0; t < Tokens; ++t)++ x[t];
   }
 }
 

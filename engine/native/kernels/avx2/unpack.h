@@ -57,7 +57,8 @@ MOEBOX_INLINE __m256i nibbles(const u8* source) {
 MOEBOX_INLINE __m256i bits_to_bytes(u32 bits) {
   constexpr long long kOnes = 0x0101010101010101;
   const __m256i own = _mm256_set1_epi64x(0x8040201008040201);
-  const __m256i spread = _mm256_shuffle_epi8(_mm256_set1_epi32(bits), _mm256_setr_epi64x(0, kOnes, 2 * kOnes, 3 * kOnes));
+  const __m256i spread =
+      _mm256_shuffle_epi8(_mm256_set1_epi32(bits), _mm256_setr_epi64x(0, kOnes, 2 * kOnes, 3 * kOnes));
   return _mm256_cmpeq_epi8(spread & own, own);
 }
 

@@ -1,0 +1,107 @@
+"""`moebox bench` and `moebox perplexity`."""
+
+import json
+import sys
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from appliance.cli.local import plan_here, resolve_model
+from appliance.cli.options import with_settings
+from engine.backends.cpu.backend import CpuBackend
+from engine.errors import MoeboxError
+from engine.measure.perplexity import OUTPUTS, cut_windows, running_perplexity
+from engine.measure.speed import Speed, Workload, measure_speed
+from engine.planner.planner import DEFAULT_CHUNK, PAGE_TOKENS
+from engine.settings import MAX_BATCH, MAX_TOKENS, Settings, flag_name, parse_settings
+from engine.text.tokenizer import Tokenizer
+from engine.units import MIB, format_bytes, round_up
+
+MAX_TEXT_BYTES = 16 * MIB
+
+Model = Annotated[str, typer.Argument(help="A GGUF file, its folder, or a name in the library.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@with_settings
+def bench(
+    model: Model,
+    settings: Settings,
+    prompt: Annotated[int, typer.Option(min=0, max=MAX_TOKENS, help="Tokens to prefill; 0 skips it.")] = 512,
+    generate: Annotated[int, typer.Option(min=0, max=MAX_TOKENS, help="Steps to decode; 0 skips it.")] = 64,
+    depth: Annotated[int, typer.Option(min=0, max=MAX_TOKENS, help="Tokens already in the cache.")] = 0,
+    batch: Annotated[int, typer.Option(min=1, max=MAX_BATCH, help="Streams that decode at once.")] = 1,
+    repeat: Annotated[int, typer.Option(min=1, max=1000, help="Runs, of which the median is reported.")] = 3,
+    as_json: AsJson = False,
+) -> None:
+    work = Workload(prompt, generate, depth, batch, repeat)
+    context = work.context(settings.chunk_size or DEFAULT_CHUNK)
+    settings = _at_least(settings, context=context, max_batch=batch)
+    settings = _at_least(settings, cache_tokens=max(batch * round_up(context, PAGE_TOKENS), settings.context or 0))
+    speed = measure_speed(*plan_here(resolve_model(model), settings), work)
+    _warn(speed.degraded)
+    print(json.dumps(asdict(speed), indent=2) if as_json else _describe(speed))
+
+
+@with_settings
+def perplexity(
+    model: Model,
+    text: Annotated[Path, typer.Argument(help="A file of UTF-8 text.")],
+    settings: Settings,
+    window: Annotated[int, typer.Option(min=4, max=MAX_TOKENS, help="Tokens in a window.")] = 512,
+    chunks: Annotated[int | None, typer.Option(min=1, help="The most windows to score.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    content = _read_text(text)
+    file, graph, plan = plan_here(resolve_model(model), _at_least(settings, context=window), outputs=OUTPUTS)
+    windows = cut_windows(Tokenizer(file.metadata), content, window)[:chunks]
+    if chunks and len(windows) < chunks:
+        _warn([f"the text fills only {len(windows)} of the {chunks} windows"])
+    backend = CpuBackend(file, graph, plan)
+    _warn(backend.degraded)
+    for result in running_perplexity(backend, plan, windows):
+        print(f"window {result.chunks} of {len(windows)}: {result.perplexity:.4f}", file=sys.stderr)
+    summary = f"perplexity {result.perplexity:.4f} over {result.tokens:,} tokens"
+    print(json.dumps(asdict(result), indent=2) if as_json else summary)
+
+
+def _at_least(settings: Settings, **needs: int) -> Settings:
+    """Sets what the measurement needs, where the user has not set it."""
+    for name, need in needs.items():
+        if (given := getattr(settings, name) or need) < need:
+            raise MoeboxError(f"this needs {flag_name(name)} {need}, not {given}", "raise it, or leave it out")
+    return parse_settings(needs | settings.model_dump(exclude_none=True))
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            content = file.read(MAX_TEXT_BYTES + 1)
+    except OSError as error:
+        raise MoeboxError(f"cannot read {path} ({error.strerror})", "give the path of a text file") from error
+    except UnicodeDecodeError as error:
+        raise MoeboxError(f"{path} is not UTF-8 text", "save it as UTF-8") from error
+    if len(content) > MAX_TEXT_BYTES:
+        raise MoeboxError(f"{path} is longer than the limit of {format_bytes(MAX_TEXT_BYTES)}", "give a part of it")
+    return content
+
+
+def _warn(notes: Iterable[str]) -> None:
+    for note in notes:
+        print(f"warning: {note}", file=sys.stderr)
+
+
+def _describe(speed: Speed) -> str:
+    lines = [f"kernels  {speed.isa}, {speed.threads} threads"]
+    if speed.prefill_tps:
+        lines.append(f"prefill  {speed.prefill_tps:.1f} tokens/s")
+    if speed.decode_tps and speed.decode_gbps:
+        lines.append(
+            f"decode   {speed.decode_tps:.1f} tokens/s, reading {speed.decode_gbps:.1f} GB/s "
+            f"({speed.decode_gbps / speed.read_gbps:.0%} of the measured {speed.read_gbps:.1f} GB/s); "
+            f"Python takes {speed.python_share:.1%} of a step"
+        )
+    return "\n".join([*lines, f"memory   {speed.peak_rss_mib:,} MiB at the peak"])

@@ -1,0 +1,122 @@
+"""Runs Moebox and its peers in turn on one file with the same threads, and prints medians and ratios.
+
+    python -m benchmarks.compare MODEL.gguf --threads 2
+    python -m benchmarks.compare MODEL.gguf --threads 2 --llama-bench "ik=/path/to/llama-bench -rtr 1"
+
+Peers must be installed already. Speeds on a shared machine drift, so only a ratio from one run means anything.
+"""
+
+import argparse
+import importlib.util
+import json
+import shlex
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+Figures = dict[str, Any]
+Engine = tuple[str, Callable[[], Figures]]
+
+MOEBOX = "moebox"
+RATES = ("prefill_tps", "decode_tps")
+WORKLOAD = {"prompt": 512, "generate": 64, "depth": 0, "batch": 1, "repeat": 1}
+
+
+def run_json(*command: object) -> Any:
+    words = [str(word) for word in command]
+    try:
+        done = subprocess.run(words, capture_output=True, text=True, check=False)
+    except OSError as error:
+        raise SystemExit(f"cannot run {words[0]} ({error.strerror})") from error
+    if done.returncode:
+        raise SystemExit(f"{shlex.join(words)} failed:\n{done.stderr[-2000:]}")
+    return json.loads(done.stdout)
+
+
+def llama_bench(command: str, options: argparse.Namespace) -> Figures:
+    flags = ["-m", options.model, "-t", options.threads, "-r", options.repeat, "-p", options.prompt]
+    flags += ["-n", options.generate, "-o", "json", *(["-d", options.depth] if options.depth else [])]
+    rows = run_json(*shlex.split(command), *flags)
+    rates = {RATES[bool(row["n_gen"])]: statistics.median(row["samples_ts"]) for row in rows}
+    return rates | {"version": rows[0]["build_commit"]}
+
+
+def engines(options: argparse.Namespace) -> Iterator[Engine]:
+    shared = [options.model, *(f"--{name}={getattr(options, name)}" for name in (*WORKLOAD, "threads"))]
+    yield MOEBOX, lambda: run_json(sys.executable, "-m", "appliance", "bench", *shared, "--json")
+
+    def binding(flash: int) -> Callable[[], Figures]:
+        script = Path(__file__).with_name("llama_cpp_peer.py")
+        return lambda: run_json(options.llama_cpp_python, script, *shared, f"--flash-attention={flash}")
+
+    def program(command: str) -> Callable[[], Figures]:
+        return lambda: llama_bench(command, options)
+
+    if options.llama_cpp_python:
+        yield "llama.cpp", binding(0)
+        yield "llama.cpp, flash attention", binding(1)
+    for peer in options.llama_bench:
+        name, _, command = peer.partition("=")
+        yield name, program(command)
+
+
+def report(results: dict[str, list[Figures]]) -> str:
+    def median(name: str, field: str) -> float:
+        return statistics.median(figures.get(field) or 0.0 for figures in results[name])
+
+    rates = [field for field in RATES if median(MOEBOX, field)]
+    lines = [f"{'':40}" + "".join(f"{field:>28}{'Moebox/peer':>13}" for field in rates)]
+    for name, rounds in results.items():
+        line = f"{name} {rounds[0].get('version', '')}".ljust(40)
+        for field in rates:
+            values = [figures[field] for figures in rounds]
+            line += f"{median(name, field):.1f} ({min(values):.1f} to {max(values):.1f})".rjust(28)
+            line += " " * 13 if name == MOEBOX else f"{median(MOEBOX, field) / median(name, field):13.2f}"
+        lines.append(line.rstrip())
+    if "decode_tps" in rates:
+        used, limit = median(MOEBOX, "decode_gbps"), median(MOEBOX, "read_gbps")
+        lines.append(f"Moebox decodes at {used:.1f} GB/s, {used / limit:.0%} of the measured {limit:.1f} GB/s.")
+        lines.append(f"Python takes {median(MOEBOX, 'python_share'):.1%} of a decode step.")
+    lines.append(f"Its peak memory is {max(figures['peak_rss_mib'] for figures in results[MOEBOX]):,} MiB.")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--threads", type=int, required=True)
+    parser.add_argument("--rounds", type=int, default=5)
+    for name, default in WORKLOAD.items():
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"as in `moebox bench` (default {default})")
+    parser.add_argument(
+        "--llama-cpp-python",
+        metavar="PYTHON",
+        default=sys.executable if importlib.util.find_spec("llama_cpp") else None,
+        help="a Python that has the llama-cpp-python package (default: this one, if it has; empty for none)",
+    )
+    parser.add_argument(
+        "--llama-bench", metavar="NAME=COMMAND", action="append", default=[], help="a llama-bench program and its flags"
+    )
+    options = parser.parse_args()
+    if not options.llama_cpp_python and not options.llama_bench:
+        parser.error("there is no peer: run `make peer`, or give --llama-cpp-python or --llama-bench")
+    if not all(all(peer.partition("=")) for peer in options.llama_bench) or options.rounds < 1:
+        parser.error("--llama-bench takes NAME=COMMAND, and --rounds takes 1 or more")
+    if options.llama_bench and options.batch > 1:
+        parser.error("llama-bench decodes one stream, so leave out --batch")
+
+    order = list(engines(options))
+    results: dict[str, list[Figures]] = {name: [] for name, _ in order}
+    for index in range(options.rounds):
+        print(f"round {index + 1} of {options.rounds}", file=sys.stderr)
+        for name, run in order:
+            results[name].append(run())
+        order.append(order.pop(0))  # so that no engine is always first
+    print(report(results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Speed and quality, counted as llama.cpp's tools count them."""

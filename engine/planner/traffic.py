@@ -1,0 +1,16 @@
+"""The bytes that a decode step reads from memory, which set its speed."""
+
+from engine.graph.graph import Graph
+from engine.graph.ops import Embed, Experts, Weight
+from engine.planner.plan import CACHE_NUMBER_BYTES
+from engine.settings import CacheType
+
+
+def decode_bytes(graph: Graph, batch: int, depth: int, cache_type: CacheType) -> float:
+    """For `batch` sequences of `depth` tokens, if routing is even. An expert that several choose is read once."""
+    total = float(batch * depth * CACHE_NUMBER_BYTES[cache_type] * sum(cache.token_values for cache in graph.caches))
+    for op in graph.ops:
+        if not isinstance(op, Embed):
+            share = 1 - (1 - op.active / op.count) ** batch if isinstance(op, Experts) else 1
+            total += share * sum(weight.nbytes for weight in op.fields_of(Weight).values())
+    return total

@@ -1,0 +1,158 @@
+"""The cpu backend against the reference, and the laws that any backend obeys."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from engine.backends.cpu import selfcheck
+from engine.backends.cpu.backend import CpuBackend
+from engine.backends.reference.backend import ReferenceBackend
+from engine.backends.reference.ops import compute
+from engine.backends.step import Segment
+from engine.convert import convert
+from engine.errors import MoeboxError
+from engine.graph import ops
+from tests.support import ggufs
+from tests.support.engines import ISAS, all_logits, load, planned, random_tokens
+from tests.support.models import FAMILIES, tiny_checkpoint, tiny_gguf
+
+EQUAL = {"rtol": 0, "atol": 1e-4}
+
+
+def assert_equal_op_by_op(path, steps, tolerance, **settings):
+    """Each native op against the reference's on the same inputs, so that no rounding or flipped route carries over."""
+    model, graph, plan = planned(path, **settings)
+    native, state = CpuBackend(model, graph, plan), ReferenceBackend(model, graph, plan).state
+    for segments in steps:
+        state.segments = segments
+        counts = [sum(len(each.tokens) for each in segments), sum(each.outputs for each in segments)]
+        for index, stage in enumerate(native.stages):
+            native.run_stages(segments, index, index + 1)
+            for op in stage:
+                expected = compute(op, state)
+                found = state.buffers[op.out] = torch.tensor(native.operands.rows(op.out)[: counts[op.out.per_output]])
+                bound = tolerance if isinstance(op, ops.Matmul | ops.FeedForward) else 2e-5
+                assert (found - expected).norm() <= bound * expected.norm(), f"{type(op).__name__} of stage {index}"
+
+
+def prefill_then_decode(length=70, page_tables=1):
+    tokens, pages = random_tokens(length + 4), [[5, 2, 7, 0, 9, 11, 3, 4, 1, 6, 8, 10]] * page_tables
+    cuts = [0, length - 9, length, length + 3, length + 4]
+    return [[Segment(tokens[a:b], a, pages, min(2, b - a))] for a, b in itertools.pairwise(cuts)]
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("kind", ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0", "Q4_K_M", "Q5_K_M"])
+def test_every_op_equals_the_reference(kind, isa):
+    for family in FAMILIES:
+        tolerance = 0.015 if kind.startswith("Q") else 2e-5  # int8 activations are off by about 0.5% a product
+        assert_equal_op_by_op(tiny_gguf(family, kind), prefill_then_decode(), tolerance, isa=isa)
+
+
+@pytest.mark.parametrize(
+    ("heads", "cached", "size"), [(1, 1, 2), (3, 3, 10), (6, 2, 64), (7, 1, 128), (2, 2, 160), (40, 2, 22), (80, 1, 8)]
+)
+def test_attention_takes_any_head_size_and_ratio(tmp_path, heads, cached, size):
+    config = {"num_attention_heads": heads, "num_key_value_heads": cached, "head_dim": size}
+    config |= {"hidden_size": 3 * heads, "intermediate_size": 19, "attention_bias": True, "mlp_bias": True}
+    convert(tiny_checkpoint(tmp_path / "checkpoint", "llama", **config), tmp_path / "model.gguf", "F32")
+    for isa in ISAS:
+        for threads, cache_type in ((1, "f32"), (5, "f16")):  # five threads split the context
+            settings = {"isa": isa, "threads": threads, "cache_type": cache_type}
+            assert_equal_op_by_op(tmp_path / "model.gguf", prefill_then_decode(300), 2e-5, **settings)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("isa", ISAS)
+def test_chunked_equals_whole_on_any_number_of_threads(family, isa):
+    tokens, settings = random_tokens(300), {"isa": isa, "cache_type": "f32"}
+    whole = all_logits(*load(tiny_gguf(family), threads=1, outputs=300, **settings), tokens)
+    for chunk_size, threads in ((7, 2), (33, 3), (200, 8)):
+        backend = load(tiny_gguf(family), chunk_size=chunk_size, threads=threads, **settings)
+        np.testing.assert_allclose(all_logits(*backend, tokens, decoded=5), whole, **EQUAL)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("backend", [CpuBackend, ReferenceBackend])
+def test_batched_equals_single_on_scattered_pages(family, backend):
+    engine, plan = load(tiny_gguf(family), backend, cache_type="f32")
+    a, b, c = (random_tokens(count, seed=count) for count in (70, 33, 2))
+    single = [all_logits(engine, plan, each) for each in (a, b, c)]
+    at_a, at_b, at_c = ([pages] * len(plan.cache_pages) for pages in ([9, 0, 4], [3, 8], [1]))
+
+    assert len(engine.run([Segment(b[:32], 0, at_b, 0), Segment(a[:20], 0, at_a, 0)])) == 0
+    found = engine.run([Segment(a[20:], 20, at_a, 3), Segment(c, 0, at_c, 2), Segment(b[32:], 32, at_b)])
+    np.testing.assert_allclose(found, np.concatenate([single[0][-3:], single[2], single[1][-1:]]), **EQUAL)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("tensor", ["blk.0.attn_k.weight", "blk.1.ffn_gate_inp.weight", "blk.0.ffn_norm.weight"])
+def test_nan_in_a_weight_reaches_the_logits(tmp_path, tensor, isa):
+    source = tiny_gguf("granitemoe", "Q8_0")
+    data, kind = ggufs.read(source)[1][tensor]
+    data.view(np.uint8).flat[:4] = 0xFF
+    backend = load(ggufs.edited(source, tmp_path / "nan.gguf", tensors={tensor: (data, kind)}), isa=isa)
+    assert np.isnan(all_logits(*backend, random_tokens(20), decoded=1)).all()
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_a_page_that_held_nan_does_not_harm_its_next_owner(tmp_path, isa):
+    table, _ = ggufs.read(tiny_gguf("llama"))[1]["token_embd.weight"]
+    table[1] = np.nan
+    backend = load(
+        ggufs.edited(tiny_gguf("llama"), tmp_path / "nan.gguf", tensors={"token_embd.weight": table}), isa=isa
+    )
+    fresh = all_logits(*backend, random_tokens(11), decoded=2)
+    assert np.isnan(all_logits(*backend, [1] * 64)).all()
+    np.testing.assert_array_equal(all_logits(*backend, random_tokens(11), decoded=2), fresh)
+
+
+@pytest.mark.parametrize(
+    ("segments", "message"),
+    [
+        ([], "needs a segment"),
+        ([Segment([], 0, [[0]], 0)], "needs tokens"),
+        ([Segment([512], 0, [[0]])], "outside the vocabulary"),
+        ([Segment([-1], 0, [[0]])], "outside the vocabulary"),
+        ([Segment([1], 32, [[0]])], "too short"),
+        ([Segment([1], 0, [[16]])], "outside its pool"),
+        ([Segment([1], 0, [])], "each cache group"),
+        ([Segment([1], 0, [[0]], 2)], "an output a token"),
+        ([Segment([1] * 9, 0, [[0]])], "more tokens"),
+        ([Segment([1] * 5, 0, [[0]], 5)], "more outputs"),
+    ],
+)
+def test_a_step_outside_the_plan_is_refused(segments, message):
+    backend, _ = load(tiny_gguf("llama"), chunk_size=8, outputs=4)
+    with pytest.raises(ValueError, match=message):
+        backend.run(segments)
+
+
+@pytest.mark.skipif(len(ISAS) < 2, reason="this CPU has only the portable kernels")
+def test_a_kernel_that_disagrees_is_replaced_and_reported(monkeypatch):
+    path, tokens = tiny_gguf("llama", "Q4_0"), random_tokens(9)
+    assert load(path)[0].degraded == ()
+    expected, real, seen = all_logits(*load(path), tokens), selfcheck.multiply, []
+
+    def wrong_in_prefill(kernels, stored, kind, x):
+        seen.append(kernels)  # the first are the portable ones
+        return real(kernels, stored, kind, x) * (1.01 if kernels is not seen[0] and len(x) > 4 else 1)
+
+    monkeypatch.setattr(selfcheck, "multiply", wrong_in_prefill)
+    backend, plan = load(path)
+    assert len(backend.degraded) == 1
+    assert "Q4_0" in backend.degraded[0]
+    found = all_logits(backend, plan, tokens)
+    assert not np.array_equal(found, expected)  # the portable kernel sums in another order
+    np.testing.assert_allclose(found, expected, atol=0.1)
+
+
+def test_a_file_that_changes_before_the_load_is_refused(tmp_path):
+    path = tmp_path / "model.gguf"
+    path.write_bytes(tiny_gguf("llama").read_bytes())
+    arguments = planned(path)
+    path.write_bytes(path.read_bytes()[:-4096])
+    with pytest.raises(MoeboxError, match="changed after its header was read"):
+        CpuBackend(*arguments)

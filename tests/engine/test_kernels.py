@@ -1,0 +1,142 @@
+"""Each type's kernels against the gguf package, on each instruction set that this machine runs."""
+
+import platform
+import subprocess
+import sys
+
+import gguf
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+from engine.backends.cpu import _native
+from engine.backends.cpu.memory import allocate
+from engine.backends.cpu.selfcheck import multiply
+from engine.modelfile.weight_types import FLOAT_TYPES, WEIGHT_TYPES
+from engine.planner.planner import PAGE_TOKENS
+from tests.support import needs
+from tests.support.engines import ISAS
+from tests.support.ggufs import random_rows
+
+every_kernel = pytest.mark.parametrize(
+    ("kind", "isa"), [pytest.param(kind, isa, id=f"{kind.name}-{isa}") for kind in WEIGHT_TYPES for isa in ISAS]
+)
+
+
+def exact_inputs(generator, tokens, columns):
+    """Activations that int8 holds exactly, so that a kernel has no excuse: whole numbers up to 127 times a scale."""
+    groups = -(-columns // 32)
+    codes = generator.integers(-127, 128, (tokens, groups, 32))
+    codes[..., 0] = 127 * generator.choice([-1, 1], (tokens, groups))
+    x = codes * 2.0 ** generator.integers(-9, -5, (tokens, groups, 1))
+    return np.ascontiguousarray(x.reshape(tokens, -1)[:, :columns], np.float32)
+
+
+def assert_product(isa, kind, stored, x, tolerance=2e-6):
+    weights = gguf.dequantize(stored, kind).astype(np.float64)
+    # An error is measured against the largest weight, since codes are offset to make them unsigned.
+    size = np.abs(x).sum(1, keepdims=True, dtype=np.float64) * np.abs(weights).max(1)
+    error = np.abs(multiply(_native.Kernels(isa), stored, kind, x) - x @ weights.T)
+    assert (error <= tolerance * size).all()
+
+
+@every_kernel
+def test_products_at_odd_shapes(kind, isa):
+    generator = np.random.default_rng(kind)
+    block = gguf.GGML_QUANT_SIZES[kind][0]
+    widths = {1: (1, 37, 1100), 32: (32, 288, 1120), 64: (64, 320, 1088), 256: (256, 768, 2304)}[block]
+    for rows, columns in zip((1, 71, 21), widths, strict=True):
+        stored = random_rows(generator, kind, rows, columns)
+        for tokens in (1, 2, 3, 4, 5, 6, 7, 8, 201):
+            assert_product(isa, kind, stored, exact_inputs(generator, tokens, columns))
+
+
+@every_kernel
+def test_the_largest_codes_do_not_saturate(kind, isa):
+    generator = np.random.default_rng(kind)
+    stored = random_rows(generator, kind, 48, 256)
+    # Raise each byte in turn where that raises the weights, which drives every code to its top.
+    if kind not in FLOAT_TYPES:
+        for column in range(gguf.GGML_QUANT_SIZES[kind][1]):
+            for byte in (0x7F, 0xFF):
+                trial = stored.copy()
+                trial[:, column :: gguf.GGML_QUANT_SIZES[kind][1]] = byte
+                with np.errstate(all="ignore"):
+                    old, new = (np.abs(gguf.dequantize(each, kind)) for each in (stored, trial))
+                    better = (new.sum(1) > old.sum(1)) & (new.max(1) < 1e4)
+                stored[better] = trial[better]
+    signs = np.sign(gguf.dequantize(stored, kind))
+    for x in (np.ones_like(signs), -np.ones_like(signs), signs):
+        assert_product(isa, kind, stored, x[:1])
+        assert_product(isa, kind, stored, x)
+
+
+@every_kernel
+@pytest.mark.parametrize("size", [1e-20, 1.0, 1e9, 1e25])
+def test_activations_of_any_size_are_rounded_to_a_part_in_254(kind, isa, size):
+    generator = np.random.default_rng(kind)
+    stored = random_rows(generator, kind, 20, 512)
+    for tokens in (1, 9):
+        x = (size * generator.standard_normal((tokens, 512))).astype(np.float32)
+        assert_product(isa, kind, stored, x, tolerance=2e-6 if kind in FLOAT_TYPES else 1e-3)
+
+
+@every_kernel
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_bad_activation_reaches_its_own_token_only(kind, isa, bad):
+    generator = np.random.default_rng(kind)
+    stored = random_rows(generator, kind, 20, 256)
+    for tokens in (2, 9):
+        x = exact_inputs(generator, tokens, 256)
+        x[1, 77] = bad
+        finite = np.isfinite(multiply(_native.Kernels(isa), stored, kind, x))
+        assert not finite[1].any()
+        assert np.delete(finite, 1, 0).all()
+
+
+@every_kernel
+def test_embedding_rows_are_the_packages_own(kind, isa):
+    columns = 3 * gguf.GGML_QUANT_SIZES[kind][0] if kind not in FLOAT_TYPES else 37
+    stored = random_rows(np.random.default_rng(kind), kind, 40, columns)
+    np.testing.assert_allclose(embed(isa, kind, stored), gguf.dequantize(stored, kind), rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_every_half_is_widened_exactly(isa):
+    halves = np.arange(1 << 16, dtype=np.uint16).reshape(1, -1)
+    np.testing.assert_array_equal(embed(isa, Type.F16, halves.view(np.uint8)), halves.view(np.float16))
+
+
+def embed(isa, kind, stored):
+    block, size = gguf.GGML_QUANT_SIZES[kind]
+    out = np.empty((len(stored), stored.shape[1] // size * block), np.float32)
+    scratch = allocate(4096)
+    limits = _native.Limits(len(out), 0, len(out), [])
+    program = _native.Program(_native.Kernels(isa), 1, [], limits, scratch, scratch)
+    program.append(_native.Embed(_native.Buffer(out, False), _native.Matrix(stored[None], kind, None), 1.0))
+    program.run([(range(len(out)), 0, [], 0)], 0, 1)
+    return out
+
+
+def test_python_and_the_kernels_agree_on_their_constants():
+    def has_kernel(kind):
+        try:
+            return bool(_native.Matrix(np.zeros((1, 1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind, None))
+        except ValueError:
+            return False
+
+    assert {kind for kind in Type if has_kernel(kind)} == set(WEIGHT_TYPES)
+    assert _native.PAGE_TOKENS == PAGE_TOKENS
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates an older x86 with this machine's libraries")
+def test_a_cpu_without_avx_runs_the_portable_kernels():
+    from tests.support.models import tiny_gguf
+
+    qemu = needs.program("qemu-x86_64", "apt-get install qemu-user")
+    script = (
+        "import sys, pathlib, numpy; from tests.support.engines import *;"
+        "print(*ISAS, numpy.isfinite(all_logits(*load(pathlib.Path(sys.argv[1])), random_tokens(20), 2)).all())"
+    )
+    command = [qemu, "-cpu", "Nehalem", sys.executable, "-c", script, tiny_gguf("granitemoe", "Q4_0")]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "portable True\n"
