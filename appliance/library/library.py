@@ -114,9 +114,9 @@ class Library:
         state, failure = self._attempt(job, ref, name)
         try:
             if state == "done" or not self._closed:  # otherwise the next daemon resumes it
+                self._store.remove_pull(name)
                 if state != "failed":
                     shutil.rmtree(self._home.download_folder(name), ignore_errors=True)
-                self._store.remove_pull(name)
         finally:
             log.info("the pull of %s ended: %s", ref, failure.cause if failure else state)
             with self._lock:

@@ -1,8 +1,10 @@
 """The daemon's Flask application, without the console."""
 
 from importlib.metadata import version
+from typing import Any
 
 from flask import Flask
+from flask.json.provider import DefaultJSONProvider
 from flask_openapi.openapi import OpenAPI
 
 from appliance.access import protect
@@ -11,6 +13,14 @@ from appliance.web.control import PREFIX, SECURITY_SCHEMES, NameConverter, contr
 from appliance.web.gateway import gateway
 from appliance.web.problems import Problem, answer_errors
 from engine.server.spec import MAX_BODY_BYTES
+
+
+class _Json(DefaultJSONProvider):
+    def loads(self, s: str | bytes, **options: Any) -> Any:
+        try:
+            return super().loads(s, **options)
+        except RecursionError as error:
+            raise ValueError("it is nested too deeply") from error
 
 
 def create_app(services: Services, key: str, session_secret: str) -> Flask:
@@ -24,6 +34,7 @@ def create_app(services: Services, key: str, session_secret: str) -> Flask:
         doc_ui=False,
         static_folder=None,
     )
+    app.json = _Json(app)
     app.config.update(MAX_CONTENT_LENGTH=MAX_BODY_BYTES, MAX_FORM_MEMORY_SIZE=MAX_BODY_BYTES)
     app.url_map.converters["name"] = NameConverter
     app.url_map.merge_slashes = False

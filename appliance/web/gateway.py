@@ -8,7 +8,7 @@ from http.client import HTTPResponse
 from typing import Any
 from urllib.parse import quote
 
-from flask import Blueprint, Response, request
+from flask import Blueprint, Response, current_app, request
 
 from appliance.errors import NotFound
 from appliance.services import Services
@@ -51,8 +51,8 @@ def gateway(services: Services) -> Blueprint:
 
 def _parse(body: bytes) -> dict[str, Any]:
     try:
-        fields = json.loads(body)
-    except (ValueError, RecursionError) as error:
+        fields = current_app.json.loads(body)
+    except ValueError as error:
         raise ApiError(400, "invalid_json", f"the body is not JSON ({error})", "send a JSON object") from error
     if not isinstance(fields, dict) or not isinstance(fields.get("model"), str):
         raise ApiError(400, "invalid_value", "the request names no model", "set `model` to a model's name", "model")

@@ -1,0 +1,151 @@
+"""The control API and the gateway, over real HTTP."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+from urllib.parse import quote
+
+import httpx
+import pytest
+
+from appliance.views import ModelView
+from engine.server.spec import MAX_BODY_BYTES
+from tests.support.daemon import wait_for
+
+NAME = "org/m:1/start"  # ends as a route does
+MODEL = f"/api/v1/models/{NAME}"
+
+
+@pytest.fixture
+def http(fake_daemon):
+    return fake_daemon.http
+
+
+@pytest.fixture
+def source(http, gguf_file, tmp_path):
+    """The file of a model that is in the library, stopped."""
+    path = str(shutil.copy(gguf_file, tmp_path / "a b?#%.gguf"))
+    job = http.post("/api/v1/models", json={"source": path, "name": NAME}).json()
+    wait_for(lambda: http.get(f"/api/v1/jobs/{job['id']}").json()["state"] == "done")
+    yield path
+    assert http.delete(MODEL).status_code == 204
+    assert http.get(MODEL).status_code == 404 and Path(path).exists()
+
+
+@pytest.fixture
+def ready(http, source):
+    assert http.post(f"{MODEL}/start").json()["state"] == "loading"
+    wait_for(lambda: http.get(MODEL).json()["state"] == "ready")
+
+
+def log(http):
+    return http.get(f"/api/v1/logs/{NAME}").text
+
+
+def test_the_openapi_document_is_whole(http):
+    response = http.get("/api/v1/openapi.json")
+    document = response.json()
+    assert set(re.findall(r'"#/components/schemas/(\w+)"', response.text)) <= set(document["components"]["schemas"])
+    assert set(document["components"]["schemas"]["ModelView"]["properties"]) == set(ModelView.model_fields)
+    described = {f"{method.upper()} {path}" for path, item in document["paths"].items() for method in item}
+    manual = (Path(__file__).parents[2] / "docs/control-api.md").read_text()
+    listed = {f"{method} /api/v1{path}" for method, path in re.findall(r"^\| `(\w+) (/\S+)`", manual, re.MULTILINE)}
+    assert listed == described
+
+
+def test_the_machine_and_the_catalog_are_reported(http):
+    found = http.get("/api/v1/machine").json()
+    assert found["machine"]["nodes"] and "portable" in found["profile"]["isas"]
+    assert http.get("/api/v1/catalog").json()[0]["pulled_as"] is None
+
+
+def test_a_model_is_found_by_its_name_or_its_ref(http, source):
+    for name in (NAME, quote(NAME, safe=""), quote(source, safe="")):
+        assert http.get(f"/api/v1/models/{name}").json()["name"] == NAME
+        assert http.get(f"/api/v1/plans/{name}").json()["fits"]
+        assert http.post(f"/api/v1/models/{name}/stop").json()["state"] == "stopped"
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body", "status", "words"),
+    [
+        ("POST", "/api/v1/models", "{", 400, "not a JSON object"),
+        ("POST", "/api/v1/models", '"{}"', 400, "source"),
+        ("POST", "/api/v1/models", "[" * 100_000, 400, "not a JSON object"),
+        ("POST", "/api/v1/models", '{"source": 1}', 400, "source"),
+        ("POST", "/api/v1/models", '{"source": "/\\ud800"}', 400, ""),
+        ("POST", "/api/v1/models", '{"source": "/x.gguf", "name": "../x"}', 400, "cannot be a model's name"),
+        ("POST", "/api/v1/models", json.dumps({"source": "/x.gguf", "name": NAME}), 409, "is taken"),
+        ("PUT", f"{MODEL}/settings", '{"contxt": 1}', 400, "did you mean context"),
+        ("PUT", f"{MODEL}/settings", '{"context": 0}', 400, "context cannot be 0"),
+        ("PUT", f"{MODEL}/settings", '{"context": 64, "cache_tokens": 32}', 400, "cannot hold"),
+        ("PUT", f"{MODEL}/settings", " " * (MAX_BODY_BYTES + 1), 413, "16.0 MiB"),
+        ("GET", f"/api/v1/logs/{NAME}?follow=perhaps", None, 400, "follow"),
+        ("GET", "/api/v1/logs/none?follow=true", None, 404, "no model named"),
+        ("GET", "/api/v1/jobs/none", None, 404, "no job"),
+        ("GET", "/api/v1/none", None, 404, "nothing at"),
+        ("PUT", "/api/v1/models", None, 405, "POST"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_mistake_is_a_problem_and_changes_nothing(http, source, method, path, body, status, words):
+    before = http.get("/api/v1/models").json()
+    response = http.request(method, path, content=body, headers={"Content-Type": "application/json"})
+    assert (response.status_code, response.headers["Content-Type"]) == (status, "application/problem+json")
+    assert words in response.json()["detail"] and response.json()["remedy"]
+    assert http.get("/api/v1/models").json() == before
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "code"),
+    [
+        ("{", 400, "invalid_json"),
+        ("[]", 400, "invalid_value"),
+        ('{"model": "none"}', 404, "model_not_found"),
+        (json.dumps({"model": NAME}), 400, "model_not_running"),
+    ],
+)
+def test_the_gateway_refuses_as_openai_does(http, source, body, status, code):
+    response = http.post("/v1/completions", content=body)
+    assert (response.status_code, response.json()["error"]["code"]) == (status, code)
+
+
+def test_a_request_reaches_its_worker_without_any_secret(http, fake_daemon, source, ready):
+    assert [model["id"] for model in http.get("/v1/models").json()["data"]] == [NAME]
+    response = http.post("/v1/some/route", json={"model": source, "status": 429})
+    echo = response.json()
+    assert (response.status_code, echo["path"], echo["body"]["model"]) == (429, "/v1/some/route", NAME)
+    assert fake_daemon.key not in response.text and "hf_secret" not in response.text
+    streamed = http.post("/v1/completions", json={"model": NAME, "stream": True})
+    assert streamed.text == 'data: {"first": true}\n\ndata: {"half of one": true}\n\ndata: [DONE]\n\n'
+
+
+def test_a_stream_is_unbuffered_and_ends_with_its_client(http, ready):
+    with http.stream("POST", "/v1/completions", json={"model": NAME, "stream": True, "then": "wait"}) as response:
+        assert next(response.iter_lines()) == 'data: {"first": true}'
+        assert response.headers["X-Accel-Buffering"] == "no"
+    wait_for(lambda: "the client left" in log(http))
+
+
+def test_a_whole_reply_ends_with_its_client(http, ready):
+    with pytest.raises(httpx.ReadTimeout):
+        http.post("/v1/completions", json={"model": NAME, "then": "wait"}, timeout=0.3)
+    wait_for(lambda: "the client left" in log(http))
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_worker_that_dies_gives_an_error_and_comes_back(http, ready, stream):
+    response = http.post("/v1/completions", json={"model": NAME, "stream": stream, "then": "die"})
+    assert response.status_code == (200 if stream else 502)
+    events = [json.loads(line.removeprefix("data: ")) for line in response.text.splitlines() if line]
+    assert events[-1]["error"]["code"] == "worker_lost"
+    wait_for(lambda: http.post("/v1/completions", json={"model": NAME}).is_success)
+
+
+def test_a_log_is_followed_live(http, ready):
+    with http.stream("GET", f"/api/v1/logs/{NAME}?follow=true") as response:
+        lines = response.iter_lines()
+        assert any(line.endswith("ready") for line in lines)
+        http.post(f"{MODEL}/stop")
+        assert any(line.endswith("stopped") for line in lines)

@@ -1,0 +1,161 @@
+"""`moebox up` and its clients, as a user runs them."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import openai
+import pytest
+
+from appliance.cli.main import COMMANDS
+from engine.settings import Settings, flag_name
+from tests.support import fake_worker
+from tests.support.daemon import MOEBOX, children_of, environment, is_running, run_cli, running_daemon, wait_for
+from tests.support.hub import PREFIX, loopback_hub
+
+MANUAL = (Path(__file__).parents[2] / "docs/cli.md").read_text()
+
+
+def succeeds(result):
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def refusal(result):
+    """The one message that a mistake earns, after any lines of progress."""
+    assert result.returncode == 2 and "Traceback" not in result.stderr, result.stderr
+    (message,) = [line for line in result.stderr.splitlines() if line.startswith("moebox: ")]
+    return message
+
+
+def test_help_imports_no_library(tmp_path):
+    code = "import sys; from appliance.cli.main import main; main(); print(*sys.modules)"
+    output = succeeds(subprocess.run([sys.executable, "-c", code, "--help"], capture_output=True, text=True))
+    assert set(COMMANDS) <= set(output.split())
+    assert not {"typer", "pydantic", "numpy", "httpx", "flask"} & set(output.split())
+    assert succeeds(run_cli(environment(tmp_path), "--version")) == f"moebox {version('moebox')}\n"
+
+
+def test_the_daemon_has_no_code_that_runs_a_model_or_its_template():
+    code = "import sys, appliance.cli.up; print(*sys.modules)"
+    modules = succeeds(subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)).split()
+    assert "appliance.services" in modules
+    assert not {"torch", "engine.backends.cpu.backend", "engine.text.template", "engine.text.sandbox"} & set(modules)
+
+
+def test_the_manual_has_every_command_and_setting():
+    assert [name for name in COMMANDS if f"`moebox {name}" not in MANUAL] == []
+    assert [name for name in Settings.model_fields if f"`{flag_name(name)}" not in MANUAL] == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["lss"], "did you mean `moebox ls`"),
+        (["ls"], "no daemon is running"),
+        (["start", "m", "--context", "many"], "context cannot be 'many'"),
+        (["start", "m", "--chat-template", "gone.jinja"], "cannot read gone.jinja"),
+        (["up", "--runtime", "docker"], "--runtime process"),
+    ],
+)
+def test_a_mistake_gets_one_message(tmp_path, arguments, words):
+    assert words in refusal(run_cli(environment(tmp_path), *arguments))
+
+
+def test_up_explains_why_it_cannot_start(tmp_path, fake_daemon):
+    assert f"another daemon is using {fake_daemon.home}" in refusal(fake_daemon.cli("up", "--port", 0))
+    assert succeeds(fake_daemon.cli("ls")).startswith("NAME")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port} is in use" in refusal(run_cli(environment(tmp_path), "up", "--port", port))
+    (tmp_path / "file").touch()
+    assert "cannot write to the data folder" in refusal(run_cli(environment(tmp_path / "file"), "up", "--port", 0))
+
+
+def test_a_client_finds_the_daemon_past_any_proxy_and_needs_its_key(tmp_path, fake_daemon, hub):
+    env = environment(tmp_path, MOEBOX_URL=f"{fake_daemon.url}/", HTTP_PROXY=hub.url, NO_PROXY="", no_proxy="")
+    assert "set MOEBOX_API_KEY" in refusal(run_cli(env, "ls"))
+    assert "the key is wrong" in refusal(run_cli(env | {"MOEBOX_API_KEY": "wrong"}, "ls"))
+    assert not hub.seen
+
+
+def test_start_fails_with_the_workers_cause(fake_daemon, gguf_file):
+    succeeds(fake_daemon.cli("pull", gguf_file.name, "--name", "refuses", cwd=gguf_file.parent))
+    assert refusal(fake_daemon.cli("start", "refuses")) == "moebox: the weights are wrong: mend them"
+    succeeds(fake_daemon.cli("rm", "refuses"))
+
+
+def test_a_killed_daemon_takes_its_workers_and_the_next_resumes_all(tmp_path, hub, gguf_file):
+    def daemon():
+        return running_daemon(tmp_path / "home", moebox=fake_worker.MOEBOX, **fake_worker.IMPORT_PATH)
+
+    def states(daemon):
+        return {model["name"]: model["state"] for model in daemon.http.get("/api/v1/models").json()}
+
+    weights = gguf_file.read_bytes()
+    hub.repos["org/tiny"], hub.faults = {"tiny.gguf": weights}, [None, "stall"]
+    with daemon() as first:
+        first.http.post("/api/v1/models", json={"source": str(gguf_file), "name": "stubborn"})
+        wait_for(lambda: first.http.post("/api/v1/models/stubborn/start").is_success)
+        first.http.post("/api/v1/models", json={"source": "org/tiny"})
+        wait_for(lambda: first.http.get("/api/v1/jobs").json()[-1]["progress"]["done_bytes"] == len(weights) // 2)
+        wait_for(lambda: states(first) == {"stubborn": "ready"})
+        (worker,) = children_of(first.process.pid)
+        first.process.kill()
+        wait_for(lambda: not is_running(worker))
+    with daemon() as second:
+        assert second.key == first.key
+        wait_for(lambda: states(second) == {"stubborn": "ready", "tiny": "stopped"})
+        assert Path(second.http.get("/api/v1/models/tiny").json()["path"]).read_bytes() == weights
+        assert not hub.ranges("tiny.gguf")[-1].startswith("bytes=0-")
+        (worker,) = children_of(second.process.pid)
+        with second.http.stream("GET", "/api/v1/logs/tiny?follow=true"):
+            second.process.send_signal(signal.SIGINT)
+            assert second.process.wait(60) == 0
+        assert not is_running(worker) and "Traceback" not in second.output()
+
+
+def test_from_a_hub_to_a_chat(tmp_path, hub, checkpoint_folder):
+    hub.add_folder("org/tiny", checkpoint_folder)
+    template = tmp_path / "chat.jinja"
+    template.write_bytes(b"\xef\xbb\xbf{{ messages[0].content }}\r\n.")
+    proxied = {"HTTP_PROXY": hub.url.removesuffix(PREFIX), "NO_PROXY": "", "no_proxy": ""}
+    # The endpoint is empty: the model can come only through the proxy, and the chat only past it.
+    with loopback_hub() as empty, running_daemon(tmp_path / "home", HF_ENDPOINT=empty.url, **proxied) as daemon:
+        assert daemon.url in daemon.output() and daemon.key not in daemon.output()
+        assert (daemon.home.stat().st_mode & 0o777, (daemon.home / "admin.key").stat().st_mode & 0o777) == (
+            0o700,
+            0o600,
+        )
+        assert "org/tiny:Q8_0" in succeeds(daemon.cli("pull", "org/tiny"))
+        succeeds(daemon.cli("start", "org/tiny", "--context", 256, "--chat-template", template))
+        succeeds(daemon.cli("start", "tiny", "--threads", 1))
+        (model,) = json.loads(succeeds(daemon.cli("ls", "--json")))
+        assert (model["name"], model["state"]) == ("tiny", "ready")
+        assert model["size_bytes"] == Path(model["path"]).stat().st_size
+        settings = Settings(context=256, threads=1, chat_template="{{ messages[0].content }}\n.")
+        assert Settings(**model["settings"]) == settings
+
+        with openai.OpenAI(base_url=f"{daemon.url}/v1", api_key=daemon.key) as sdk:
+            ask = {"model": "tiny", "messages": [{"role": "user", "content": "My secret"}]}
+            ask |= {"max_tokens": 12, "temperature": 0}
+            whole = sdk.chat.completions.create(**ask).choices[0].message.content
+            chunks = sdk.chat.completions.create(**ask, stream=True)
+            assert whole and "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices) == whole
+
+        mapped = Path(f"/proc/{daemon.process.pid}/maps").read_text()
+        assert "libtorch" not in mapped and ".gguf" not in mapped
+
+        with subprocess.Popen([*MOEBOX, "logs", "tiny", "-f"], env=daemon.env, stdout=subprocess.PIPE) as follower:
+            assert b"starting" in follower.stdout.readline()
+            assert succeeds(daemon.cli("stop", "tiny")) == "tiny is stopped.\n"
+            assert not children_of(daemon.process.pid)
+            assert any(line.endswith(b"stopped\n") for line in follower.stdout)
+            assert "My secret" not in succeeds(daemon.cli("logs", "tiny"))
+            succeeds(daemon.cli("rm", "tiny"))
+            assert follower.wait(60) == 0
+        assert not list(daemon.home.glob("*/*"))

@@ -1,0 +1,103 @@
+from pathlib import Path
+
+import pytest
+
+from appliance.catalog import read_catalog
+from appliance.errors import Conflict, NotFound
+from appliance.home import Home
+from appliance.library.names import check_name, default_name, find_model
+from appliance.library.quants import choose_quant, list_quants
+from appliance.library.refs import Ref, absolute_ref, parse_ref
+from appliance.store import StoredModel
+from engine.errors import MoeboxError
+from tests.support.needs import GRANITE, SMOLLM
+
+
+@pytest.mark.parametrize(
+    ("text", "ref", "name"),
+    [
+        ("org/Model-1.5B", Ref("org/Model-1.5B"), "Model-1.5B"),
+        (" org/m:UD-IQ2_M\r\n", Ref("org/m", "UD-IQ2_M"), "m"),
+        ("https://huggingface.co/org/m/", Ref("org/m"), "m"),
+        ("https://huggingface.co/org/m/tree/main?x=1#top", Ref("org/m"), "m"),
+        ("hf.co/org/m:Q8_0", Ref("org/m", "Q8_0"), "m"),
+        ("https://huggingface.co/org/m/blob/main/q/m.Q4_0.gguf", Ref("org/m", "m.Q4_0.gguf"), "m"),
+        ("/data/my model:v2.gguf", Ref("/data/my model:v2.gguf"), "my-model:v2"),
+        ("/data/checkpoint/:F16", Ref("/data/checkpoint", "F16"), "checkpoint"),
+    ],
+)
+def test_a_ref_is_read_and_written_back(text, ref, name):
+    assert parse_ref(text) == ref == parse_ref(str(ref))
+    assert check_name(default_name(ref)) == name
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", "word", "a/b/c", "../b", "a/b:", "a/\0", "a/" + "b" * 5000, "https://example.com/a/b", "hf.co/datasets/a/b"],
+)
+def test_what_is_no_ref_is_refused(text):
+    with pytest.raises(MoeboxError, match="does not name a model"):
+        parse_ref(text)
+
+
+def test_another_branch_is_not_taken_for_main():
+    with pytest.raises(MoeboxError, match="main branch"):
+        parse_ref("https://huggingface.co/org/m/tree/v2")
+
+
+def test_only_local_paths_are_made_absolute(tmp_path, monkeypatch):
+    (tmp_path / "a" / "b").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    for local in ("a/b", "a/b:F16", "gone.gguf"):
+        assert absolute_ref(local) == f"{tmp_path}/{local}"
+    for remote in ("a/c", "a/c:m.gguf", "hf.co/a/c/blob/main/m.gguf", "x" * 5000):
+        assert absolute_ref(remote) == remote
+
+
+@pytest.mark.parametrize("name", ["", "../x", "/x", "a//b", "a/", "a b", "<b>", "-x", "a\n", "x" * 201])
+def test_bad_names_are_refused(name):
+    with pytest.raises(MoeboxError, match="cannot be a model's name"):
+        check_name(name)
+
+
+def test_names_that_look_alike_get_files_of_their_own():
+    home = Home(Path("/home"))
+    files = {home.model_file(check_name(name)) for name in ("a/b", "a:b", "a-b", "A-b", "模型", "模" * 200)}
+    assert len(files) == 6
+    assert {file.parent for file in files} == {Path("/home/models")}
+
+
+def test_a_ref_finds_its_model_unless_it_is_ambiguous():
+    models = [StoredModel(name, f"org/m:{name}", Path(), 1, "llama") for name in ("Q8_0", "Q4_0")]
+    assert find_model(models, "ORG/m:q4_0").name == "Q4_0"
+    assert find_model(models[:1], "https://huggingface.co/org/m").name == "Q8_0"
+    with pytest.raises(Conflict, match="Q8_0, Q4_0"):
+        find_model(models, "org/m")
+    with pytest.raises(NotFound, match="did you mean Q8_0"):
+        find_model(models, "Q8_")
+
+
+def test_quants_are_told_apart():
+    quants = list_quants(
+        [
+            "Qwen3-Q4_K.gguf",
+            "Qwen3.q4_k_m.gguf",
+            "UD/Qwen3-UD-IQ2_M.gguf",
+            "a-F16.gguf",
+            "b c-F16.gguf",
+            "big-BF16-00001-of-00002.gguf",
+            "big-BF16-00002-of-00002.gguf",
+            "mmproj-F32.gguf",
+            "README.md",
+        ]
+    )
+    assert set(quants) == {"Q4_K", "Q4_K_M", "UD-IQ2_M", "a-F16.gguf", "b-c-F16.gguf", "BF16"}
+    assert choose_quant("o/r", quants, "q4_k") == choose_quant("o/r", quants, "Qwen3-Q4_K.gguf") == "Q4_K"
+    with pytest.raises(MoeboxError, match="shards"):
+        choose_quant("o/r", quants, "BF16")
+    with pytest.raises(MoeboxError, match=r"a-F16\.gguf"):
+        choose_quant("o/r", quants, "F16")
+
+
+def test_the_catalog_offers_granite_first():
+    assert [parse_ref(entry.ref).location for entry in read_catalog()] == [GRANITE, SMOLLM]

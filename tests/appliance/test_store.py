@@ -1,0 +1,37 @@
+import contextlib
+import sqlite3
+
+import pytest
+
+from appliance import store as store_module
+from appliance.store import MIGRATIONS, Store, StoredModel
+from engine.errors import MoeboxError
+from engine.settings import Settings
+
+
+def test_a_moved_store_is_migrated_and_keeps_its_models(tmp_path, monkeypatch):
+    old, new = tmp_path / "old", tmp_path / "new"
+    old.mkdir()
+    settings = Settings(context=64, chat_template="'); DROP TABLE models; --")
+    with contextlib.closing(Store(old / "db")) as store:
+        store.add_model(StoredModel("a/b:c", "a/b:F16", old / "m.gguf", 7, "llama", settings, True))
+    old.rename(new)
+    monkeypatch.setattr(store_module, "MIGRATIONS", (*MIGRATIONS, "UPDATE models SET size_bytes = size_bytes + 1;"))
+    for _ in range(2):
+        with contextlib.closing(Store(new / "db")) as store:
+            assert store.models() == [StoredModel("a/b:c", "a/b:F16", new / "m.gguf", 8, "llama", settings, True)]
+
+
+def test_a_newer_store_is_refused_untouched(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "db")) as db:
+        db.execute("PRAGMA user_version = 99")
+    before = (tmp_path / "db").read_bytes()
+    with pytest.raises(MoeboxError, match=r"version 99.*upgrade Moebox"):
+        Store(tmp_path / "db")
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [before]
+
+
+def test_a_damaged_store_is_explained(tmp_path):
+    (tmp_path / "db").write_text("not a database" * 100)
+    with pytest.raises(MoeboxError, match="cannot open the store"):
+        Store(tmp_path / "db")
