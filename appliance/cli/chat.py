@@ -78,11 +78,11 @@ def _through_daemon(name: str, settings: Settings) -> Iterator[Answer]:
 
 
 def _read_stream(lines: Iterator[str]) -> Pieces:
-    remedy = "`moebox logs` may say more"
     reason = ""
     for chunk in (json.loads(line.removeprefix("data:")) for line in lines if line.startswith("data: {")):
         if "error" in chunk:
-            raise MoeboxError(chunk["error"]["message"], remedy)
+            cause, _, remedy = chunk["error"]["message"].rpartition(": ")
+            raise MoeboxError(cause, remedy)
         for choice in chunk["choices"]:
             reason = choice["finish_reason"]
             yield choice["delta"].get("content", "")
@@ -90,7 +90,7 @@ def _read_stream(lines: Iterator[str]) -> Pieces:
             prefill_tps, decode_tps = chunk["timings"]["prefill_tps"], chunk["timings"]["decode_tps"]
             yield Ending(reason, usage["prompt_tokens"], prefill_tps, usage["completion_tokens"], decode_tps)
     if not reason:
-        raise MoeboxError("the reply was cut off", remedy)
+        raise MoeboxError("the reply was cut off", "see `moebox logs`, and try again")
 
 
 @contextmanager

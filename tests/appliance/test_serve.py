@@ -1,4 +1,4 @@
-"""`moebox serve`, and `moebox chat` on a file."""
+"""`moebox serve`, and `moebox chat`."""
 
 import contextlib
 import os
@@ -15,11 +15,11 @@ import httpx
 import openai
 import pytest
 
+from tests.support.daemon import MOEBOX, running_daemon, wait_for
 from tests.support.models import ROOT, real_gguf
 from tests.support.needs import SMOLLM
-from tests.support.serving import child, eventually, free_port, parrot_gguf, status_of
+from tests.support.serving import child, free_port, parrot_gguf, status_of
 
-MOEBOX = (sys.executable, "-m", "appliance")
 ONE_THREAD = ("--threads", "1")
 
 
@@ -48,7 +48,7 @@ def served(*arguments):
         child(*MOEBOX, "serve", *arguments, "--port", port) as process,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as http,
     ):
-        eventually(lambda: process.poll() is not None or status_of(http, "/health") == 200)
+        wait_for(lambda: process.poll() is not None or status_of(http, "/health") == 200)
         yield http
         process.terminate()
         assert process.wait(60) == 0
@@ -156,6 +156,16 @@ def test_at_a_terminal_the_chat_goes_on_after_ctrl_c_and_after_an_error(tmp_path
     os.close(terminal)
     assert process.returncode == 0
     assert re.search(r"NaN.*\n\[stopped\]", notes)
+
+
+def test_a_chat_with_a_name_goes_through_the_daemon(parrot, tmp_path):
+    with running_daemon(tmp_path / "home") as daemon:
+        assert daemon.cli("pull", parrot, "--name", "polly").returncode == 0
+        assert "moebox start polly" in daemon.cli("chat", "polly", input="Hello").stderr
+        assert daemon.cli("start", "polly", *ONE_THREAD).returncode == 0
+        result = daemon.cli("chat", "polly", input="Hello\nAgain\n~\n")
+    assert (result.returncode, result.stdout) == (2, "Hi!\nHi!\n\n")
+    assert re.fullmatch(r"(\[read \d+ .* wrote 4 .*\]\n){2}moebox: .*NaN.*\n", result.stderr)
 
 
 @pytest.mark.parametrize(

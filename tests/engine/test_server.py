@@ -23,8 +23,9 @@ from engine.server.service import Loaded, Service
 from engine.server.spec import MAX_BODY_BYTES
 from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer
+from tests.support.daemon import wait_for
 from tests.support.models import tiny_gguf
-from tests.support.serving import certain, chunks_of, eventually, planned, spell
+from tests.support.serving import certain, chunks_of, planned, spell
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -362,8 +363,8 @@ def test_clients_that_leave_during_a_prefill_or_in_the_queue_are_cancelled(strea
     with started(chunk_size=4, max_batch=1) as server:
         server.script.gate.clear()
         with server.send(prompt=[5] * 200, stream=stream), server.send(prompt=[5] * 200, stream=stream):
-            eventually(lambda: server.script.steps and len(server.disconnected) == 2)
-        eventually(lambda: all(check() for check in server.disconnected))
+            wait_for(lambda: server.script.steps and len(server.disconnected) == 2)
+        wait_for(lambda: all(check() for check in server.disconnected))
         server.script.gate.set()
         server.answer(COMPLETIONS, prompt=[7])
         assert server.script.read == [5, 5, 5, 5, 7]
@@ -374,7 +375,7 @@ def test_a_client_that_never_reads_holds_up_nobody():
     with started(context=40_000, max_batch=1) as server:
         server.script.tokens = iter(server.spell("a") * 40_000)
         with server.send(prompt=[5], stream=True):
-            eventually(lambda: server.script.steps)
+            wait_for(lambda: server.script.steps)
             assert server.answer(COMPLETIONS)[0] == "a"
 
 
@@ -382,7 +383,7 @@ def test_a_full_queue_answers_429_while_health_still_answers():
     with started(max_batch=1) as server, contextlib.ExitStack() as stack:
         server.script.gate.clear()
         waiting = [stack.enter_context(server.send()) for _ in range(1 + MAX_WAITING)]
-        eventually(lambda: len(server.disconnected) == len(waiting))
+        wait_for(lambda: len(server.disconnected) == len(waiting))
         response = server.ask(COMPLETIONS, stream=True)
         assert (error_of(response, 429)["code"], response.headers["Retry-After"]) == ("queue_full", "1")
         assert server.http.get("/health").status_code == 200
@@ -397,9 +398,9 @@ def test_stopping_refuses_new_requests_and_gives_running_ones_some_time(monkeypa
         server.script.tokens = iter(server.spell("abc"))
         server.script.gate.clear()
         running = pool.submit(server.ask, COMPLETIONS)
-        eventually(lambda: server.script.steps)
+        wait_for(lambda: server.script.steps)
         pool.submit(server.service.stop)
-        eventually(lambda: server.http.get("/health").status_code == 503)
+        wait_for(lambda: server.http.get("/health").status_code == 503)
         assert error_of(server.ask(), 503)["code"] == "model_stopping"
         server.script.gate.set()
         assert running.result().status_code == status
@@ -422,7 +423,7 @@ def test_a_load_reports_its_progress_and_then_its_failure():
         raise MoeboxError("the disk is gone", "put it back")
 
     with started(load=load) as server:
-        eventually(lambda: server.service.status.loaded_bytes == 3)
+        wait_for(lambda: server.service.status.loaded_bytes == 3)
         assert error_of(server.http.get("/health"), 503) == error_of(server.ask(), 503)
         assert error_of(server.ask(), 503)["code"] == "model_loading"
         may_fail.set()

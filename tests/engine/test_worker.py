@@ -12,7 +12,8 @@ import pytest
 
 from engine.server.spec import WorkerSpec, WorkerStatus
 from engine.settings import Settings
-from tests.support.serving import child, chunks_of, eventually, parrot_gguf, planned, status_of
+from tests.support.daemon import wait_for
+from tests.support.serving import child, chunks_of, parrot_gguf, planned, status_of
 
 WORKER = (sys.executable, "-m", "engine.worker")
 
@@ -34,8 +35,8 @@ def worker(spec, command=WORKER):
         child(*command, file, "--exit-with-stdin", stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process,
         httpx.Client(transport=transport, base_url="http://worker", timeout=60) as http,
     ):
-        eventually(lambda: process.poll() is not None or status_of(http, "/status"))
-        eventually(lambda: status(http).state != "loading")
+        wait_for(lambda: process.poll() is not None or status_of(http, "/status"))
+        wait_for(lambda: status(http).state != "loading")
         yield process, http
 
 

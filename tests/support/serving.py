@@ -5,7 +5,6 @@ import json
 import shutil
 import socket
 import subprocess
-import time
 
 import gguf
 import httpx
@@ -56,14 +55,6 @@ def parrot_gguf(path, text, *, for_ever=False):
     embedding[spell(tokenizer, "~")] = np.nan
     output[[*tokens, tokens[0] if for_ever else 2], range(len(tokens) + 1)] = 10
     return path
-
-
-def eventually(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.01)
-    return result
 
 
 def status_of(client, path):
