@@ -103,7 +103,7 @@ def test_each_name_cuts_as_llamacpp_does(weights, tmp_path, monkeypatch, name):
 
 
 def test_the_manual_lists_every_pre_tokenizer():
-    manual = (ROOT / "docs/models.md").read_text()
+    manual = (ROOT / "docs/tokenizers.md").read_text()
     assert [name for name in PRE_TOKENIZERS if f"`{name}`" not in manual] == []
 
 
