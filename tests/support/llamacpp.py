@@ -33,12 +33,19 @@ def _model(path, vocab_only=False):
         library.llama_model_free(model)
 
 
-def quantize(source, out, kind):
-    """`kind` is one of llama-quantize's names, such as Q4_K_M."""
+def quantize(source, out, kind, importance=None):
+    """`kind` is one of llama-quantize's names, such as Q4_K_M.
+
+    `importance` maps a tensor's name to a weight for each of its columns, and for a stack, each expert's in turn.
+    """
     library = _library()
     params = library.llama_model_quantize_default_params()
     params.ftype = getattr(library, f"LLAMA_FTYPE_MOSTLY_{kind}")
     params.nthread = THREADS
+    if importance:
+        arrays = {name.encode(): np.array(values, np.float32).ravel() for name, values in importance.items()}
+        entries = ((name, np.ctypeslib.as_ctypes(values), values.size) for name, values in arrays.items())
+        params.imatrix = (library.llama_model_imatrix_data * (len(arrays) + 1))(*entries)  # a blank entry ends it
     status = library.llama_model_quantize(os.fsencode(source), os.fsencode(out), ctypes.byref(params))
     assert status == 0, f"llama.cpp cannot quantise {source} to {kind}"
 
