@@ -94,7 +94,7 @@ async function receive(response, reply, article) {
     }
     if (usage && timings) {
       const notes = [`${usage.completion_tokens} tokens`, `${timings.decode_tps.toFixed(1)} tokens/s`];
-      if (finish === "length") notes.push("cut off where the context is full");
+      if (finish === "length") notes.push("cut off at the token limit");
       reply.note = notes.join(" · ");
     }
     article.querySelector(".note").textContent = reply.note;
