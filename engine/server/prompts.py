@@ -7,6 +7,7 @@ from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer
 
 SLICE_CHARS = 1 << 18
+MAX_CHARS_A_TOKEN = 32  # prose has about 4; a run of spaces can have hundreds
 
 
 def encode_prompt(prompt: Prompt, tokenizer: Tokenizer, template: ChatTemplate, context: int) -> list[int]:
@@ -33,3 +34,6 @@ def _refuse_huge(text: str, tokenizer: Tokenizer, context: int) -> None:
         count += len(tokenizer.encode(text[end - SLICE_CHARS : end], add_special=False))
         if count > 2 * context:
             raise ContextError(count * len(text) // end, context, exact=False)
+        if end >= MAX_CHARS_A_TOKEN * context:
+            cause = f"the prompt has {len(text)} characters, and the limit at this context is {end}"
+            raise MoeboxError(cause, "shorten the prompt, or start the model with a larger --context")

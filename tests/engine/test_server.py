@@ -15,7 +15,7 @@ import pytest
 from engine.backends.reference.backend import ReferenceBackend
 from engine.errors import MoeboxError
 from engine.scheduler.generator import MAX_WAITING
-from engine.server import reply, service
+from engine.server import prompts, reply, service
 from engine.server.access import require_key, require_local
 from engine.server.app import create_app
 from engine.server.listen import bind_port, http_server
@@ -339,6 +339,14 @@ def test_a_prompt_past_the_context_gets_both_counts(server, stream, length, coun
     assert error["code"] == "context_length_exceeded"
     assert count in error["message"]
     assert "256 tokens" in error["message"]
+
+
+def test_a_huge_prompt_of_long_tokens_is_refused_by_its_characters(server, monkeypatch):
+    monkeypatch.setattr(prompts, "SLICE_CHARS", 1024)
+    monkeypatch.setattr(prompts, "MAX_CHARS_A_TOKEN", 8)
+    message = error_of(server.ask(COMPLETIONS, prompt="<|endoftext|>" * 1000), 400)["message"]
+    assert "13000 characters, and the limit at this context is 2048" in message
+    assert server.ask(COMPLETIONS, prompt="<|endoftext|>" * 150).status_code == 200
 
 
 def test_a_template_that_fails_leaves_completions_working():
