@@ -1,13 +1,23 @@
 """The one kind of error that is shown to a user in place of a traceback."""
 
+import re
+
+# Control characters, line separators, overrides of text direction, and a file name's undecodable bytes.
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
 
 class MoeboxError(Exception):
     """Something that the user can mend. `cause` says what happened, with the numbers, and `remedy` what to do next."""
 
     def __init__(self, cause: str, remedy: str) -> None:
-        super().__init__(cause, remedy)
-        self.cause = cause
-        self.remedy = remedy
+        self.cause = _escaped(cause)
+        self.remedy = _escaped(remedy)
+        super().__init__(self.cause, self.remedy)
 
     def __str__(self) -> str:
         return f"{self.cause}: {self.remedy}"
+
+
+def _escaped(text: str) -> str:
+    """Messages quote files and their names, which must not drive a terminal or forge a line of a log."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
