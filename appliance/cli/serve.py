@@ -11,6 +11,7 @@ from appliance.cli.local import plan_here, resolve_model
 from appliance.cli.options import with_settings
 from appliance.home import DEFAULT_HOST, key_from_environment
 from engine.errors import MoeboxError
+from engine.modelfile.shards import model_name
 from engine.server.access import is_loopback, require_key, require_local
 from engine.server.app import create_app
 from engine.server.listen import bind_port, serving
@@ -41,7 +42,7 @@ def serve(
     path = resolve_model(model)
     listener = bind_port(host, port)
     file, _, plan = plan_here(path, settings)
-    name = name or (file.paths[0].stem if path == Path(model) else model)
+    name = name or (model_name(file.paths[0]) if path == Path(model) else model)
     service = Service(name, plan, partial(load_model, path, plan, settings))
     app = create_app(service)
     if key:

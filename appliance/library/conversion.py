@@ -10,16 +10,16 @@ from appliance.children import describe_exit, start_child
 from appliance.library.job import Job
 from engine.convert import OutputType
 from engine.errors import MoeboxError
+from engine.modelfile.checkpoints import DEFAULT_KIND
 
 KINDS = get_args(OutputType)
-DEFAULT_KIND = "Q8_0"
 
 
 def conversion_kind(quant: str | None) -> str:
     kind = (quant or DEFAULT_KIND).upper()
     if kind not in KINDS:
         raise MoeboxError(
-            f"a safetensors checkpoint cannot be converted to {quant}",
+            f"a checkpoint cannot be converted to {quant}",
             f"use one of {', '.join(KINDS)}, or pull a GGUF repo that has {quant}",
         )
     return kind

@@ -8,40 +8,42 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from appliance.library.conversion import conversion_kind, convert_in_child, converted_bytes
-from appliance.library.download import Downloader
+from appliance.library.download import Downloader, RemoteFile
 from appliance.library.huggingface import Listing, list_repo
 from appliance.library.job import Job
-from appliance.library.quants import choose_quant, find_quant, list_quants
+from appliance.library.quants import choose_quant, list_candidates, selected
 from appliance.library.refs import Ref
 from engine.convert import check_config, checkpoint_files
 from engine.errors import MoeboxError
 from engine.families import build_graph
-from engine.modelfile.header import read_header
-from engine.modelfile.model import ModelFile, open_model
+from engine.modelfile.checkpoints import CONFIG, file_names, is_checkpoint
+from engine.modelfile.header import FIRST_READ, Header, Tally, read_header, read_opening
+from engine.modelfile.kinds import Companion, refuse_companion
+from engine.modelfile.model import ModelFile, open_model, read_model
+from engine.modelfile.shards import model_name, named_shards, shard_path
 from engine.text.tokenizer import check_tokenizer
 from engine.units import MIB
 
-CONFIG = "config.json"
 MAX_CONFIG_BYTES = 16 * MIB
 
 
 @dataclass(frozen=True)
 class Fetched:
     source: Ref  # with its QUANT settled, unless the file is the user's own
-    path: Path
+    path: Path  # the first shard, if there are several
     size_bytes: int
     architecture: str
 
 
 def fetch(ref: Ref, work: Path, target: Path, job: Job) -> Fetched:
-    """Makes `target` by way of the folder `work`, where a later call finds what this one has saved.
+    """Makes `target`, or its shards, by way of the folder `work`, where a later call finds what this one has saved.
 
     A local GGUF file is only checked, and stays where it is.
     """
     if not ref.is_local:
         with contextlib.closing(Downloader(job)) as downloader:
             quant, made = _from_hub(list_repo(ref.location, job), ref.quant, work, downloader, job)
-    elif (Path(ref.location) / CONFIG).is_file() and any(Path(ref.location).glob("*.safetensors")):
+    elif is_checkpoint(file_names(Path(ref.location))):
         quant = conversion_kind(ref.quant)
         made = _convert(Path(ref.location), quant, work, job)
     else:
@@ -52,31 +54,51 @@ def fetch(ref: Ref, work: Path, target: Path, job: Job) -> Fetched:
     model = open_model(made)
     architecture = _architecture(model)
     job.check()
-    return Fetched(Ref(ref.location, quant), made.replace(target), model.size_bytes, architecture)
+    delete_model(target)
+    targets = [shard_path(target, index, len(model.paths)) for index in range(len(model.paths))]
+    for path, new_path in zip(model.paths, targets, strict=True):
+        path.replace(new_path)
+    return Fetched(Ref(ref.location, quant), targets[0], model.size_bytes, architecture)
+
+
+def delete_model(target: Path) -> None:
+    """Deletes what `fetch` made for `target`: that file, or its shards."""
+    for path in target.parent.glob(f"{target.stem}*{target.suffix}"):
+        if model_name(path) == target.stem:
+            path.unlink(missing_ok=True)
 
 
 def _from_hub(listing: Listing, wanted: str | None, work: Path, downloader: Downloader, job: Job) -> tuple[str, Path]:
     folder = work / listing.revision
     for other_revision in set(work.glob("*")) - {folder}:
         shutil.rmtree(other_revision)
-    quants = list_quants(listing.files)
-    is_checkpoint = CONFIG in listing.files and any(path.endswith(".safetensors") for path in listing.files)
-    if is_checkpoint and not (wanted and find_quant(quants, wanted)):
+    candidates = list_candidates(listing.files)
+    is_model = functools.cache(lambda path: _may_be_model(listing.files[path], downloader))
+    if is_checkpoint(listing.files) and not (wanted and any(map(is_model, selected(candidates, wanted)))):
         kind = conversion_kind(wanted)
         _download_checkpoint(listing, kind, folder, downloader)
         return kind, _convert(folder, kind, work, job)
-    if not quants:
-        raise MoeboxError(
-            f"{listing.repo} has neither a GGUF file nor a safetensors checkpoint", "pull a repo that has one"
-        )
-    quant = choose_quant(listing.repo, quants, wanted)
-    file = listing.files[quants[quant]]
-    header = read_header(functools.partial(downloader.read, file), file.size, file.path)
-    tensors = {tensor.name: tensor for tensor in header.tensors}
-    _architecture(ModelFile((Path(file.path),), header.metadata, tensors, file.size))
-    downloader.save([file], folder)
-    # A file's name is kept as it was given, so that the same REF finds this model again.
-    return wanted if wanted and wanted.endswith(".gguf") else quant, folder / file.path
+    quant, first = choose_quant(listing.repo, candidates, wanted, is_model)
+    files = {Path(path): listing.files[path] for path in candidates[first]}
+
+    def read(path: Path, tally: Tally) -> Header:
+        return read_header(functools.partial(downloader.read, files[path]), files[path].size, str(path), tally)
+
+    model = read_model(Path(first), read, files.__contains__)
+    _architecture(model)
+    downloader.save([files[path] for path in model.paths], folder)
+    return quant, folder / first
+
+
+def _may_be_model(file: RemoteFile, downloader: Downloader) -> bool:
+    """Judges from one small range. A damaged file passes, and is explained if it is chosen."""
+    start = downloader.read(file, 0, min(file.size, FIRST_READ))
+    try:
+        keys, tensor_count = read_opening(lambda offset, length: start[offset : offset + length], file.size, file.path)
+        refuse_companion(keys, has_tensors=tensor_count > 0 or len(named_shards(Path(file.path))) > 1)
+    except MoeboxError as error:
+        return not isinstance(error, Companion)
+    return True
 
 
 def _download_checkpoint(listing: Listing, kind: str, folder: Path, downloader: Downloader) -> None:

@@ -7,13 +7,14 @@ import threading
 from appliance.errors import Conflict, NotFound
 from appliance.home import Home
 from appliance.library.download import PULL_AGAIN
-from appliance.library.fetch import fetch
+from appliance.library.fetch import delete_model, fetch
 from appliance.library.job import Interrupted, Job
 from appliance.library.names import check_name, default_name, pulled_from
 from appliance.library.refs import Ref, parse_ref
 from appliance.store import Store, StoredModel
 from appliance.views import Failure, JobState, JobView
 from engine.errors import MoeboxError
+from engine.modelfile.shards import named_shards
 
 KEPT_JOBS = 50  # finished ones
 CLOSE_SECONDS = 1
@@ -50,7 +51,7 @@ class Library:
                     if not ref.covers(parse_ref(job.view.source)):
                         raise _taken(name, job.view.source)
                     return job.view
-            if same and same[0].path.is_file():
+            if same and all(path.is_file() for path in named_shards(same[0].path)):
                 job = self._add(Job(name, same[0].source))
                 job.finish("done")
                 return job.view
@@ -88,7 +89,7 @@ class Library:
     def delete_file(self, model: StoredModel) -> None:
         """Only a file that Moebox made has a QUANT in its source. The user's own is never deleted."""
         if parse_ref(model.source).quant:
-            self._home.model_file(model.name).unlink(missing_ok=True)
+            delete_model(self._home.model_file(model.name))
 
     def _find(self, job_id: str) -> Job:
         if job := self._jobs.get(job_id):
@@ -119,6 +120,8 @@ class Library:
                     shutil.rmtree(self._home.download_folder(name), ignore_errors=True)
         finally:
             log.info("the pull of %s ended: %s", ref, failure.cause if failure else state)
+            for warning in job.view.warnings:
+                log.warning("%s: %s", name, warning)
             with self._lock:
                 job.finish(state, failure)
 

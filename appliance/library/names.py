@@ -3,12 +3,13 @@
 import difflib
 import re
 from collections.abc import Sequence
-from pathlib import PurePosixPath
+from pathlib import Path
 
 from appliance.errors import Conflict, NotFound
 from appliance.library.refs import Ref, parse_ref
 from appliance.store import StoredModel
 from engine.errors import MoeboxError
+from engine.modelfile.shards import model_name
 
 MAX_NAME_CHARS = 200
 NAME = re.compile(r"\w[\w.:+@-]*(/\w[\w.:+@-]*)*")
@@ -24,7 +25,8 @@ def check_name(name: str) -> str:
 
 
 def default_name(ref: Ref) -> str:
-    last = PurePosixPath(ref.location).name.removesuffix(".gguf")
+    path = Path(ref.location)
+    last = model_name(path) if path.suffix == ".gguf" else path.name
     return re.sub(r"[^\w.:+@-]+", "-", last).lstrip(".:+@-")[:MAX_NAME_CHARS]
 
 

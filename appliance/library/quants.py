@@ -2,54 +2,63 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from pathlib import PurePosixPath
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 
 from engine.errors import MoeboxError
+from engine.modelfile.shards import named_shards
 
 QUANT = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]+)*|B?F16|F32|FP16|(?:MX|NV)FP4\w*)(?![A-Z0-9])")
-SHARD = re.compile(r"-(\d{5})-of-\d{5}(?=\.gguf$)")
-NOT_A_MODEL = re.compile("mmproj|^imatrix|imatrix.gguf$", re.IGNORECASE)
+
+Candidates = Mapping[str, Sequence[str]]  # the files of each thing that may be a model, by the first of them
 
 
-def list_quants(paths: Iterable[str]) -> dict[str, str]:
-    """Each model's file, or first shard, by the QUANT that selects it: its type, or its name where types repeat."""
-    labels = {path: _label(path) for path in sorted(paths) if _is_model(path)}
-    uses = Counter(labels.values())
-    return {label if label and uses[label] == 1 else _spell(path): path for path, label in labels.items()}
+def list_candidates(paths: Iterable[str]) -> Candidates:
+    found: dict[str, list[str]] = {}
+    firsts: dict[Path, str] = {}
+    for path in sorted(path for path in paths if path.endswith(".gguf")):
+        if Path(path) not in firsts:
+            firsts |= dict.fromkeys(named_shards(Path(path)), path)
+        found.setdefault(firsts[Path(path)], []).append(path)
+    return found
 
 
-def find_quant(quants: Mapping[str, str], wanted: str | None) -> str | None:
-    """The one key that `wanted` selects, by type or by file name. Nothing selects a repo's only file."""
-    found = [
-        quant
-        for quant, path in quants.items()
-        if wanted is None or wanted.lower() in (quant.lower(), PurePosixPath(path).name.lower())
+def selected(candidates: Candidates, wanted: str | None) -> list[str]:
+    """Those that `wanted` names, by type, by any shard's name, or else by their folder. Nothing names them all."""
+    if wanted is None:
+        return list(candidates)
+    named = [
+        first
+        for first, files in candidates.items()
+        if wanted.upper() == _label(first)
+        or any(wanted.lower() in (Path(file).name.lower(), _spell(file).lower()) for file in files)
     ]
-    return found[0] if len(found) == 1 else None
+    return named or [first for first in candidates if wanted.lower() == Path(first).parent.name.lower()]
 
 
-def choose_quant(repo: str, quants: Mapping[str, str], wanted: str | None) -> str:
-    quant = find_quant(quants, wanted)
-    if quant is None:
-        cause = f"{wanted} does not select one GGUF file of {repo}" if wanted else f"{repo} has {len(quants)} quants"
-        raise MoeboxError(cause, f"pull {repo}:QUANT, with one of {', '.join(quants)}")
-    if SHARD.search(quants[quant]):
-        raise MoeboxError(
-            f"{repo}:{quant} is split into shards, which cannot be pulled yet",
-            "choose a quant in one file, or merge the shards with `llama-gguf-split --merge` and pull the result",
-        )
-    return quant
-
-
-def _is_model(path: str) -> bool:
-    shard = SHARD.search(path)
-    is_first = not shard or int(shard[1]) == 1
-    return path.endswith(".gguf") and is_first and not NOT_A_MODEL.search(PurePosixPath(path).name)
+def choose_quant(
+    repo: str, candidates: Candidates, wanted: str | None, is_model: Callable[[str], bool]
+) -> tuple[str, str]:
+    """A QUANT that selects one model, and its first file. `is_model` costs a request, so it only settles a doubt."""
+    found = selected(candidates, wanted)
+    if len(found) > 1:
+        found = list(filter(is_model, found))
+    if len(found) == 1:
+        label = _label(found[0])
+        # Any other spelling is kept as it was given, so that the same REF finds this model again.
+        return wanted if wanted and wanted.upper() != label else label or _spell(found[0]), found[0]
+    labels = {path: _label(path) for path in filter(is_model, candidates)}
+    if not labels:
+        raise MoeboxError(f"{repo} has neither a model's GGUF file nor a checkpoint", "pull a repo that has one")
+    uses = Counter(labels.values())
+    quants = [label if label and uses[label] == 1 else _spell(path) for path, label in labels.items()]
+    cause = f"{wanted} does not select one GGUF file of {repo}" if wanted else f"{repo} has {len(quants)} quants"
+    raise MoeboxError(cause, f"pull {repo}:QUANT, with one of {', '.join(quants)}")
 
 
 def _label(path: str) -> str | None:
-    found: list[str] = QUANT.findall(PurePosixPath(path).stem.upper())
+    """The last type in the file's name, or else in its folder's."""
+    found: list[str] = QUANT.findall(path.upper())
     return found[-1] if found else None
 
 

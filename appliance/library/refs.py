@@ -18,7 +18,7 @@ FORMS = "use owner/repo[:QUANT], the address of a Hugging Face page, or the full
 @dataclass(frozen=True)
 class Ref:
     location: str  # owner/repo, or an absolute path
-    quant: str | None = None  # a type such as Q8_0, or the name of one GGUF file in the repo
+    quant: str | None = None  # a type such as Q8_0, or the name of a GGUF file or a folder in the repo
 
     def __str__(self) -> str:
         return f"{self.location}:{self.quant}" if self.quant else self.location
@@ -84,6 +84,8 @@ def _parse_page(text: str, path: str) -> Ref:
             raise MoeboxError(f"only a repo's main branch can be pulled, not {revision!r:.80}", f"pull {repo}")
         case ("blob" | "resolve", _, *_, file) if file.endswith(".gguf"):
             return parse_ref(f"{repo}:{file}")
+        case ("tree", _, *_, folder):
+            return parse_ref(f"{repo}:{folder}")
     return Ref(repo, quant)
 
 

@@ -6,26 +6,30 @@ The bytes come from a function that reads a range, so the file may be remote, an
 import itertools
 import math
 import struct
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
 from engine.errors import MoeboxError
+from engine.modelfile.foreign_types import foreign_type
+from engine.modelfile.kinds import not_gguf
 from engine.modelfile.metadata import DOWNLOAD_AGAIN, Metadata, PackedStrings, Value
-from engine.units import MIB, format_bytes
+from engine.units import MIB, format_bytes, round_up
 
 ReadRange = Callable[[int, int], bytes]  # (offset, length) to exactly those bytes
+Tally = Counter[str]  # what a model's headers have used so far: the limits hold for all its shards together
 
 # The largest published headers hold about 15 MiB, 800,000 strings, 100 keys and 2,000 tensors.
-MAX_HEADER_BYTES = 48 * MIB
+MAX_HEADER_BYTES = 40 * MIB
 MAX_STRINGS = 2_000_000
-MAX_KEYS = 8192
-MAX_TENSORS = 32768
-MAX_NAME_BYTES = 1024
-MAX_TEXT_BYTES = 20 * MIB  # one string; some files embed a whole tokenizer.json
-FIRST_READ = MIB
+MAX_KEYS = 4096
+MAX_TENSORS = 8192
+MAX_NAME_BYTES = 256
+SHORT_TEXT_BYTES = 256  # longer strings stay bytes until they are wanted: decoding can make them four times as large
+FIRST_READ = MIB // 16  # enough for any shard but the first
 
 SCALAR_FORMATS: dict[int, str] = {
     GGUFValueType.UINT8: "<B",
@@ -48,6 +52,7 @@ class TensorInfo:
     type: GGMLQuantizationType
     shape: tuple[int, ...]  # in numpy's order: the last is the length of a row
     offset: int  # from the start of its file
+    source: str  # its file's name, for errors
     shard: int = 0
 
     @property
@@ -63,37 +68,44 @@ class Header:
     file_size: int
 
 
-def read_header(read: ReadRange, size: int, name: str) -> Header:
+def read_header(read: ReadRange, size: int, name: str, tally: Tally | None = None) -> Header:
     """Reads the header of the file called `name`, which is `size` bytes long."""
-    cursor = _Cursor(read, size, name)
-    _check_signature(cursor)
-    tensor_count = cursor.count("tensors", least_bytes=32, limit=MAX_TENSORS)
+    cursor = _Cursor(read, size, name, Tally() if tally is None else tally)
+    tensor_count = _read_preamble(cursor)
     values: dict[str, Value] = {}
-    for _ in range(cursor.count("keys", least_bytes=13, limit=MAX_KEYS)):
-        key = cursor.string(MAX_NAME_BYTES)
+    for key, value in _read_keys(cursor):
         if key in values:
             raise cursor.damaged(f"the key {key!r} appears twice")
-        values[key] = _read_value(cursor, key)
+        values[key] = value
     metadata = Metadata(values, name)
 
     entries = [_read_tensor_entry(cursor) for _ in range(tensor_count)]
     alignment = metadata.integer("general.alignment", GGUF_DEFAULT_ALIGNMENT, least=8)
     if alignment & (alignment - 1):
         raise metadata.invalid("general.alignment", f"is {alignment}, which is not a power of two")
-    data_start = -(-cursor.position // alignment) * alignment
-    tensors = tuple(TensorInfo(each.name, each.type, each.shape, data_start + each.offset) for each in entries)
+    data_start = round_up(cursor.position, alignment)
+    tensors = tuple(TensorInfo(*entry[:3], data_start + entry[3], name) for entry in entries)
     _check_layout(cursor, tensors, alignment)
+    cursor.tally["bytes"] += cursor.position
     return Header(metadata, tensors, size)
+
+
+def read_opening(read: ReadRange, size: int, name: str) -> tuple[Metadata, int]:
+    """The `general` keys that a header opens with, and its count of tensors: enough to tell what a file is."""
+    cursor = _Cursor(read, size, name, Tally())
+    tensor_count = _read_preamble(cursor)
+    general = itertools.takewhile(lambda item: item[0].startswith("general."), _read_keys(cursor))
+    return Metadata(dict(general), name), tensor_count
 
 
 class _Cursor:
     """A position in the file. It fetches bytes as they are needed, in ranges that double."""
 
-    def __init__(self, read: ReadRange, size: int, name: str) -> None:
-        self.size, self.name, self.position = size, name, 0
+    def __init__(self, read: ReadRange, size: int, name: str, tally: Tally) -> None:
+        self.size, self.name, self.tally, self.position = size, name, tally, 0
         self._read = read
         self._data = bytearray()
-        self._strings_left = MAX_STRINGS
+        self._most_bytes = MAX_HEADER_BYTES - tally["bytes"]
 
     def damaged(self, problem: str) -> MoeboxError:
         return MoeboxError(f"{self.name} is damaged ({problem})", DOWNLOAD_AGAIN)
@@ -119,20 +131,31 @@ class _Cursor:
         value: int = struct.unpack(layout, self.take(struct.calcsize(layout)))[0]
         return value
 
-    def count(self, what: str, least_bytes: int, limit: int) -> int:
+    def length(self, what: str, least_bytes: int, limit: int, used: int = 0) -> int:
         count = self.scalar("<Q")
-        if count > limit:
-            raise self.damaged(f"it claims {count:,} {what} at byte {self.position - 8:,}, and the limit is {limit:,}")
+        if used + count > limit:
+            others = f" after {used:,} others" if used else ""
+            raise self.damaged(
+                f"it claims {count:,} {what} at byte {self.position - 8:,}{others}, and the limit is {limit:,}"
+            )
         if self.position + count * least_bytes > self.size:
             raise self.cut_short(self.position + count * least_bytes)
         return count
 
-    def string(self, limit: int) -> str:
-        return self.take(self.count("bytes of text", least_bytes=1, limit=limit)).decode(errors="replace")
+    def count(self, what: str, least_bytes: int, limit: int) -> int:
+        """A length that counts towards a limit on the whole model."""
+        count = self.length(what, least_bytes, limit, self.tally[what])
+        self.tally[what] += count
+        return count
+
+    def text(self, limit: int) -> bytes:
+        return self.take(self.length("bytes of text", least_bytes=1, limit=limit))
+
+    def identifier(self) -> str:
+        return self.text(MAX_NAME_BYTES).decode(errors="replace")
 
     def strings(self) -> PackedStrings:
-        count = self.count("strings", least_bytes=8, limit=self._strings_left)
-        self._strings_left -= count
+        count = self.count("strings", least_bytes=8, limit=MAX_STRINGS)
         data, length_at = self._data, struct.Struct("<Q").unpack_from
         end, fetched = self.position, len(data)
         for _ in range(count):
@@ -148,34 +171,32 @@ class _Cursor:
             return
         if end > self.size:
             raise self.cut_short(end)
-        if end > MAX_HEADER_BYTES:
+        if end > self._most_bytes:
             raise self.damaged(f"its header is longer than the limit of {format_bytes(MAX_HEADER_BYTES)}")
-        wanted = min(max(end, 2 * have, FIRST_READ), self.size, MAX_HEADER_BYTES)
+        wanted = min(max(end, 2 * have, MIB if have else FIRST_READ), self.size, self._most_bytes)
         self._data += self._read(have, wanted - have)
         if len(self._data) != wanted:
             raise MoeboxError(f"{self.name} changed while it was read", "try again when it is complete")
 
 
-def _check_signature(cursor: _Cursor) -> None:
+def _read_preamble(cursor: _Cursor) -> int:
+    """Checks the signature and the version, and returns the count of tensors."""
     start = cursor.peek(64)
     if not start.startswith(b"GGUF"):
-        raise _not_gguf(cursor.name, start)
+        raise not_gguf(cursor.name, start)
     cursor.take(4)
     version = cursor.scalar("<I")
     if version in (2 << 24, 3 << 24):
         raise MoeboxError(f"{cursor.name} is a big-endian GGUF file", "use the model's little-endian file")
     if version not in (2, 3):
         raise MoeboxError(f"{cursor.name} is GGUF version {version}", "use a file of version 2 or 3")
+    return cursor.count("tensors", least_bytes=32, limit=MAX_TENSORS)
 
 
-def _not_gguf(name: str, start: bytes) -> MoeboxError:
-    if not start:
-        return MoeboxError(f"{name} is empty", DOWNLOAD_AGAIN)
-    if start.startswith(b"version https://git-lfs"):
-        return MoeboxError(f"{name} is a Git LFS pointer, not the model", "run `git lfs pull` in its repository")
-    if start.removeprefix(b"\xef\xbb\xbf").lstrip().lower().startswith((b"<!doctype", b"<html", b"<head", b"<?xml")):
-        return MoeboxError(f"{name} is a web page, not a model", "download the file itself, or use `moebox pull`")
-    return MoeboxError(f"{name} is not a GGUF file", "give a .gguf file; `moebox convert` makes one from a checkpoint")
+def _read_keys(cursor: _Cursor) -> Iterator[tuple[str, Value]]:
+    for _ in range(cursor.count("keys", least_bytes=13, limit=MAX_KEYS)):
+        key = cursor.identifier()
+        yield key, _read_value(cursor, key)
 
 
 def _read_value(cursor: _Cursor, key: str) -> Value:
@@ -183,20 +204,21 @@ def _read_value(cursor: _Cursor, key: str) -> Value:
     if kind in SCALAR_FORMATS:
         return cursor.scalar(SCALAR_FORMATS[kind])
     if kind == GGUFValueType.STRING:
-        return cursor.string(MAX_TEXT_BYTES)
+        text = cursor.text(MAX_HEADER_BYTES)
+        return text if len(text) > SHORT_TEXT_BYTES else text.decode(errors="replace")
     if kind == GGUFValueType.ARRAY:
         kind = cursor.scalar("<I")
         if kind == GGUFValueType.STRING:
             return cursor.strings()
         if kind in SCALAR_FORMATS:
             dtype = np.dtype(SCALAR_FORMATS[kind])
-            count = cursor.count("numbers", least_bytes=dtype.itemsize, limit=MAX_HEADER_BYTES)
+            count = cursor.length("numbers", least_bytes=dtype.itemsize, limit=MAX_HEADER_BYTES)
             return np.frombuffer(cursor.take(count * dtype.itemsize), dtype)
     raise cursor.damaged(f"the key {key!r} holds values of type {kind}")
 
 
-def _read_tensor_entry(cursor: _Cursor) -> TensorInfo:
-    name = cursor.string(MAX_NAME_BYTES)
+def _read_tensor_entry(cursor: _Cursor) -> tuple[str, GGMLQuantizationType, tuple[int, ...], int]:
+    name = cursor.identifier()
     rank = cursor.scalar("<I")
     if not 1 <= rank <= 4:
         raise cursor.damaged(f"the tensor {name!r} has {rank} dimensions")
@@ -204,13 +226,10 @@ def _read_tensor_entry(cursor: _Cursor) -> TensorInfo:
     try:
         kind = GGMLQuantizationType(type_id)
     except ValueError:
-        raise MoeboxError(
-            f"in {cursor.name}, the tensor {name!r} has type {type_id}, which is not a standard GGUF type",
-            "choose another quant of this model, such as Q4_K_M or Q8_0",
-        ) from None
+        raise foreign_type(cursor.name, name, type_id) from None
     if not all(0 < size < 2**31 for size in sizes) or sizes[0] % GGML_QUANT_SIZES[kind][0]:
         raise cursor.damaged(f"the {kind.name} tensor {name!r} cannot have the shape {sizes[::-1]}")
-    return TensorInfo(name, kind, tuple(sizes[::-1]), offset)
+    return name, kind, tuple(sizes[::-1]), offset
 
 
 def _check_layout(cursor: _Cursor, tensors: tuple[TensorInfo, ...], alignment: int) -> None:

@@ -28,6 +28,12 @@ class MappedWeights:
         if sum(map(len, self._maps)) != model.size_bytes:
             raise MoeboxError(f"{model.paths[0]} changed after its header was read", "start the model again")
 
+    def require_whole(self) -> None:
+        """Reading past the end of a file that has shrunk since it was mapped would kill the process with SIGBUS."""
+        for path, mapped in zip(self._paths, self._maps, strict=True):
+            if mapped.size() < len(mapped):
+                raise MoeboxError(f"{path} was cut short while it was in use", DOWNLOAD_AGAIN)
+
     def stored(self, tensor: TensorInfo) -> NDArray[np.uint8]:
         """The tensor's bytes, in its own shape but for the last dimension, which counts the bytes of a row."""
         data = np.frombuffer(self._maps[tensor.shard], np.uint8, tensor.nbytes, tensor.offset)
@@ -45,6 +51,7 @@ class MappedWeights:
                     progress(done, total)
 
     def _fetch_piece(self, shard: int, offset: int, length: int) -> None:
+        self.require_whole()
         mapped, lead = self._maps[shard], offset % mmap.PAGESIZE
         try:
             mapped.madvise(MADV_POPULATE_READ, offset - lead, length + lead)

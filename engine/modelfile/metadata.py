@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.errors import MoeboxError
+from engine.units import MIB, format_bytes
 
 DOWNLOAD_AGAIN = "download or convert the model again"
+MAX_TEXT_BYTES = MIB  # of a string that is used, such as a chat template
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class PackedStrings:
         return strings
 
 
-Value = bool | int | float | str | NDArray[Any] | PackedStrings
+Value = bool | int | float | str | bytes | NDArray[Any] | PackedStrings  # a long string is bytes
 T = TypeVar("T")
 
 
@@ -50,7 +52,12 @@ class Metadata:
         return Metadata(self.values, self.source, f"{self.prefix}{prefix}.")
 
     def text(self, key: str, default: str | None = None) -> str:
-        return self._get(key, str, "a string", default)
+        value = self.values.get(self.prefix + key)
+        if not isinstance(value, bytes):
+            return self._get(key, str, "a string", default)
+        if len(value) > MAX_TEXT_BYTES:
+            raise self.invalid(key, f"is longer than the limit of {format_bytes(MAX_TEXT_BYTES)}")
+        return value.decode(errors="replace")
 
     def flag(self, key: str, default: bool | None = None) -> bool:
         return self._get(key, bool, "true or false", default)

@@ -1,13 +1,22 @@
-"""A model on disk."""
+"""A model: one GGUF file or several shards, found from any of them or from their folder."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+import stat
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from engine.errors import MoeboxError
-from engine.modelfile.header import Header, TensorInfo, read_header
+from engine.modelfile.checkpoints import refuse_checkpoint
+from engine.modelfile.header import Header, Tally, TensorInfo, read_header
+from engine.modelfile.kinds import Companion, refuse_companion
 from engine.modelfile.metadata import Metadata
+from engine.modelfile.shards import named_shards, require_named, require_one_model, shard_count
+
+# Where a folder's models are looked for, until some are found: in it, in a folder for each quant, and as
+# Hugging Face's cache keeps a repo.
+PLACES = ("*", "*/*", "snapshots/*/*", "snapshots/*/*/*")
+MOST_LISTED = 30
 
 
 @dataclass(frozen=True)
@@ -19,25 +28,118 @@ class ModelFile:
 
 
 def open_model(path: Path) -> ModelFile:
-    """Reads the header of a GGUF file, or of the only one in a folder."""
-    if path.is_dir():
-        found = sorted(path.glob("*.gguf"))
-        if len(found) != 1:
-            raise MoeboxError(f"{path} holds {len(found)} GGUF files", "give the path of one .gguf file")
-        path = found[0]
-    header = read_file_header(path)
-    if header.metadata.integer("split.count", 1) > 1:
-        raise MoeboxError(f"{path} is one shard of a split model", "merge the shards with `llama-gguf-split --merge`")
-    return ModelFile((path,), header.metadata, {tensor.name: tensor for tensor in header.tensors}, header.file_size)
-
-
-def read_file_header(path: Path) -> Header:
+    """Reads the headers of the model that `path` is, is a shard of, or is the folder of."""
     try:
-        if path.exists() and not path.is_file():
+        if path.is_dir():
+            return _only_model(path)
+        try:
+            return _open_file(path)
+        except MoeboxError:
+            if path.suffix in (".safetensors", ".bin", ".json") and path.is_file():
+                refuse_checkpoint(path.parent)
+            raise
+    except OSError as error:
+        raise _unreadable(path, error) from error
+
+
+def read_model(path: Path, read: Callable[[Path, Tally], Header], exists: Callable[[Path], bool]) -> ModelFile:
+    """The same for one of a model's files, which may be remote."""
+    tally = Tally()
+    given = read(path, tally)
+    paths: tuple[Path, ...] = (path,)
+    headers = [given]
+    if shard_count(given.metadata) > 1:
+        paths = require_named(path, given.metadata)
+        if missing := [each.name for each in paths if not exists(each)]:
+            raise MoeboxError(
+                f"{path} is one of {len(paths)} shards, and {_listed(missing)} "
+                f"{'is' if len(missing) == 1 else 'are'} missing",
+                "all the shards must be in one folder, so download the rest",
+            )
+        headers = [given if each == path else read(each, tally) for each in paths]
+        require_one_model(headers)
+    tensors = {each.name: replace(each, shard=shard) for shard, header in enumerate(headers) for each in header.tensors}
+    refuse_companion(headers[0].metadata, has_tensors=bool(tensors))
+    return ModelFile(paths, headers[0].metadata, tensors, sum(header.file_size for header in headers))
+
+
+def _open_file(path: Path) -> ModelFile:
+    return read_model(_among_its_shards(path), _read_file_header, os.path.exists)
+
+
+def _among_its_shards(path: Path) -> Path:
+    """Follows a link to a shard, but only as far as the other shards: a cache's own links lead to nameless blobs."""
+    step = path
+    while os.path.exists(step):  # noqa: PTH110 (never raises, and is false for a loop of links)
+        if len(shards := named_shards(step)) > 1 and any(os.path.lexists(each) for each in shards if each != step):
+            return step
+        if not step.is_symlink():
+            break
+        step = step.parent / step.readlink()
+    return path
+
+
+def _read_file_header(path: Path, tally: Tally) -> Header:
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
             raise MoeboxError(f"{path} is not a regular file", "give the path of a .gguf file")
         with path.open("rb") as file:
             descriptor = file.fileno()
             size = os.fstat(descriptor).st_size
-            return read_header(lambda offset, length: os.pread(descriptor, length, offset), size, str(path))
+            return read_header(lambda offset, length: os.pread(descriptor, length, offset), size, str(path), tally)
     except OSError as error:
-        raise MoeboxError(f"cannot read {path} ({error.strerror})", "check the path and its permissions") from error
+        raise _unreadable(path, error) from error
+
+
+def _only_model(folder: Path) -> ModelFile:
+    """A damaged file may be the model that was meant, so no other is chosen in its place."""
+    next(folder.iterdir(), None)  # a glob hides that the folder cannot be read
+    companions: list[str] = []
+    for place in PLACES:
+        model, names, faults = _scan(folder, place, companions)
+        if faults:
+            sound = f", or give the path of a sound model ({_listed(names)})" if names else ""
+            raise MoeboxError(_listed([fault.cause for fault in faults], "; "), faults[0].remedy + sound)
+        if len(names) > 1:
+            raise MoeboxError(
+                f"{folder} holds {len(names)} models ({_listed(names)})",
+                f"give the path of the one you mean, such as {folder / names[0]}",
+            )
+        if model:
+            return model
+        refuse_checkpoint(folder)
+    others = f" ({_listed(companions, '; ')})" if companions else ""
+    raise MoeboxError(f"{folder} holds no model{others}", "give a .gguf file or its folder")
+
+
+def _scan(folder: Path, place: str, companions: list[str]) -> tuple[ModelFile | None, list[str], list[MoeboxError]]:
+    """The first model in a place, the file names of them all, and what is wrong with the files that are damaged."""
+    first, seen = None, set[Path]()
+    names: dict[Path, str] = {}  # by the real file, since links to one model are one model
+    faults: list[MoeboxError] = []
+    for path in sorted(folder.glob(f"{place}.[gG][gG][uU][fF]")):
+        name = path.relative_to(folder)
+        if path in seen or any(part.startswith(".") for part in name.parts) or os.path.isdir(path):  # noqa: PTH112
+            continue
+        try:
+            model = _open_file(path)
+        except Companion as companion:
+            companions.append(companion.cause)
+        except MoeboxError as error:
+            faults.append(MoeboxError(error.cause, error.remedy))  # its traceback would keep the whole header
+            seen.update(named_shards(path))
+        else:
+            names.setdefault(model.paths[0].resolve(), str(name))
+            seen.update(model.paths)
+            first = model if len(names) == 1 else None
+            del model
+    return first, list(names.values()), faults
+
+
+def _listed(items: Sequence[str], between: str = ", ") -> str:
+    more = [f"and {len(items) - MOST_LISTED:,} more"] if len(items) > MOST_LISTED else []
+    return between.join([*items[:MOST_LISTED], *more])
+
+
+def _unreadable(path: Path, error: OSError) -> MoeboxError:
+    return MoeboxError(f"cannot read {path} ({error.strerror})", "check the path and its permissions")

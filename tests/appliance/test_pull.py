@@ -13,7 +13,9 @@ from appliance.library.job import Job
 from appliance.library.library import Library
 from appliance.library.refs import parse_ref
 from engine.errors import MoeboxError
+from engine.modelfile.header import FIRST_READ
 from engine.modelfile.model import open_model
+from tests.support import ggufs, headers
 from tests.support.daemon import wait_for
 from tests.support.hub import loopback_hub
 
@@ -42,6 +44,16 @@ def pull(library):
         return library.job(job_id)
 
     return run
+
+
+@pytest.fixture
+def shards(hub, gguf_file, tmp_path):
+    """The files of a split model on disk, which org/split also holds, in a quant's folder."""
+    folder = tmp_path / "shards"
+    folder.mkdir()
+    ggufs.write(folder / "m.gguf", *ggufs.read(gguf_file), split_max_tensors=12, small_first_shard=True)
+    hub.repos["org/split"] = {f"Q8_0/{path.name}": path.read_bytes() for path in folder.iterdir()}
+    return sorted(folder.iterdir())
 
 
 def saved(home):
@@ -88,9 +100,9 @@ def test_retries_are_bounded_and_the_bytes_are_kept(pull, hub, store, weights):
 def test_the_wait_that_a_hub_asks_for_is_kept(monkeypatch):
     job, waits = Job("m", "o/m"), []
     monkeypatch.setattr(job, "sleep", waits.append)
-    for headers in ({"RateLimit": '"api";r=0;t=55'}, {"Retry-After": "7"}, {"Retry-After": "99999"}):
+    for asked in ({"RateLimit": '"api";r=0;t=55'}, {"Retry-After": "7"}, {"Retry-After": "99999"}):
         with pytest.raises(download.Transient) as raised:
-            download.raise_if_transient(429, headers)
+            download.raise_if_transient(429, asked)
         download.Retries("a file", job).wait_after(raised.value)
     assert [wait for wait in waits if wait] == [55, 7, download.MAX_WAIT_SECONDS]
 
@@ -158,7 +170,7 @@ def test_an_unknown_repo_is_named(pull):
 def test_an_unknown_architecture_is_refused_from_the_header(pull, hub, weights):
     hub.repos["org/tiny"] = {FILE: weights.replace(b"granitemoe", b"marblemoes")}
     assert "marblemoes" in pull("org/tiny").failure.cause
-    assert hub.ranges(FILE) == [f"bytes=0-{2**20 - 1}"]
+    assert hub.ranges(FILE) == [f"bytes=0-{FIRST_READ - 1}"]
 
 
 def test_quants_are_listed_chosen_and_pulled_once(pull, hub, store, weights):
@@ -172,6 +184,57 @@ def test_quants_are_listed_chosen_and_pulled_once(pull, hub, store, weights):
         pull("org/tiny:Q8_0")
     assert pull("org/tiny:Q8_0", "tiny:8").state == "done"
     assert [model.source for model in store.models()] == ["org/tiny:Q4_0", "org/tiny:Q8_0"]
+
+
+def test_shards_are_pulled_restored_and_removed_as_one_model(pull, library, hub, home, store, shards):
+    assert pull("org/tiny").state == "done"
+    for ref in ("org/split", "org/split:Q8_0"):
+        job = pull(ref)
+        assert job.state == "done"
+        model, other = store.models()
+        paths = open_model(model.path).paths
+        assert [path.read_bytes() for path in paths] == [path.read_bytes() for path in shards]
+        assert (model.source, model.size_bytes) == ("org/split:Q8_0", sum(path.stat().st_size for path in shards))
+        paths[1].unlink()
+    library.delete_file(model)
+    assert list((home.path / "models").iterdir()) == [other.path] and not saved(home)
+
+
+@pytest.mark.parametrize("fault", ["missing", "cut short", "type 999", "I32"])
+def test_every_shard_is_checked_before_any_weight(pull, hub, home, shards, gguf_file, fault):
+    files, last = hub.repos["org/split"], f"Q8_0/{shards[-1].name}"
+    if fault == "missing":
+        del files[last]
+    elif fault == "cut short":
+        files[last] = files[last][:-100]
+    else:
+        parts = headers.split(*headers.parts(gguf_file), len(shards))
+        name, (shape, _) = parts[-1][1].popitem()
+        parts[-1][1][name] = shape, 26 if fault == "I32" else 999
+        headers.write_shards(shards[0].with_name("m.gguf"), parts)
+        files |= {f"Q8_0/{path.name}": path.read_bytes() for path in shards}
+    cause = pull("org/split").failure.cause
+    assert shards[-1].name in cause and fault in cause
+    assert all(int(seen.range.partition("-")[2]) < FIRST_READ for seen in hub.seen if seen.range) and not saved(home)
+
+
+def test_a_repos_companions_are_told_from_its_models_by_header(pull, hub, store, shards, weights, tmp_path):
+    for name, kind in (("vision-Q8_0.gguf", "mmproj"), ("calibration.gguf", "imatrix")):
+        path = headers.write(tmp_path / name, {"general.type": kind}, {"t": ((32,), 0)})
+        hub.repos["org/split"][name] = path.read_bytes()
+    assert pull("org/split").state == pull("org/split:Q8_0", "again").state == "done"
+    assert "is an importance matrix" in pull("org/split:calibration.gguf", "other").failure.cause
+    hub.repos["org/split"]["m-Q4_0-imatrix.gguf"] = weights
+    assert pull("org/split", "other").failure.remedy.endswith("one of Q8_0, Q4_0")
+
+
+def test_local_shards_are_used_where_they_are(pull, library, store, shards):
+    assert pull(shards[-1]).state == pull(shards[0].parent).state == "done"
+    assert [model.name for model in store.models()] == ["m", "shards"]
+    for model in store.models():
+        assert (model.path, model.size_bytes) == (shards[0], sum(path.stat().st_size for path in shards))
+        library.delete_file(model)
+    assert all(path.exists() for path in shards)
 
 
 def test_a_deleted_file_is_pulled_again(pull, store):

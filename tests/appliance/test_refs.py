@@ -6,7 +6,7 @@ from appliance.catalog import read_catalog
 from appliance.errors import Conflict, NotFound
 from appliance.home import Home
 from appliance.library.names import check_name, default_name, find_model
-from appliance.library.quants import choose_quant, list_quants
+from appliance.library.quants import choose_quant, list_candidates
 from appliance.library.refs import Ref, absolute_ref, parse_ref
 from appliance.store import StoredModel
 from engine.errors import MoeboxError
@@ -22,6 +22,8 @@ from tests.support.needs import GRANITE, SMOLLM
         ("https://huggingface.co/org/m/tree/main?x=1#top", Ref("org/m"), "m"),
         ("hf.co/org/m:Q8_0", Ref("org/m", "Q8_0"), "m"),
         ("https://huggingface.co/org/m/blob/main/q/m.Q4_0.gguf", Ref("org/m", "m.Q4_0.gguf"), "m"),
+        ("https://huggingface.co/org/m/tree/main/UD-IQ2_M", Ref("org/m", "UD-IQ2_M"), "m"),
+        ("/data/m-00002-of-00003.gguf", Ref("/data/m-00002-of-00003.gguf"), "m"),
         ("/data/my model:v2.gguf", Ref("/data/my model:v2.gguf"), "my-model:v2"),
         ("/data/checkpoint/:F16", Ref("/data/checkpoint", "F16"), "checkpoint"),
     ],
@@ -78,7 +80,7 @@ def test_a_ref_finds_its_model_unless_it_is_ambiguous():
 
 
 def test_quants_are_told_apart():
-    quants = list_quants(
+    candidates = list_candidates(
         [
             "Qwen3-Q4_K.gguf",
             "Qwen3.q4_k_m.gguf",
@@ -87,16 +89,30 @@ def test_quants_are_told_apart():
             "b c-F16.gguf",
             "big-BF16-00001-of-00002.gguf",
             "big-BF16-00002-of-00002.gguf",
-            "mmproj-F32.gguf",
+            "Q2_K/model-00001-of-00001.gguf",
+            "i1-Q3_K_M-imatrix.gguf",
+            "vision-Q4_K.gguf",
             "README.md",
         ]
     )
-    assert set(quants) == {"Q4_K", "Q4_K_M", "UD-IQ2_M", "a-F16.gguf", "b-c-F16.gguf", "BF16"}
-    assert choose_quant("o/r", quants, "q4_k") == choose_quant("o/r", quants, "Qwen3-Q4_K.gguf") == "Q4_K"
-    with pytest.raises(MoeboxError, match="shards"):
-        choose_quant("o/r", quants, "BF16")
-    with pytest.raises(MoeboxError, match=r"a-F16\.gguf"):
-        choose_quant("o/r", quants, "F16")
+
+    def choose(wanted):
+        return choose_quant("o/r", candidates, wanted, lambda path: not path.startswith("vision"))
+
+    assert choose("q4_k") == ("Q4_K", "Qwen3-Q4_K.gguf")
+    for wanted, path in {
+        "Qwen3-Q4_K.gguf": "Qwen3-Q4_K.gguf",
+        "b-c-F16.gguf": "b c-F16.gguf",
+        "UD": "UD/Qwen3-UD-IQ2_M.gguf",
+        "Q2_K": "Q2_K/model-00001-of-00001.gguf",
+        "big-BF16-00002-of-00002.gguf": "big-BF16-00001-of-00002.gguf",
+    }.items():
+        assert choose(wanted) == (wanted, path)
+    for wanted in (None, "F16", "Q5_K"):
+        with pytest.raises(
+            MoeboxError, match=r"of Q2_K, Q4_K, Q4_K_M, UD-IQ2_M, a-F16.gguf, b-c-F16.gguf, BF16, Q3_K_M$"
+        ):
+            choose(wanted)
 
 
 def test_the_catalog_offers_granite_first():

@@ -1,6 +1,7 @@
 """The header reader, against the gguf package and against files that lie."""
 
 import os
+import random
 import struct
 
 import gguf
@@ -10,10 +11,11 @@ from gguf import GGUFValueType as Kind
 
 from engine.errors import MoeboxError
 from engine.modelfile.header import MAX_HEADER_BYTES, read_header
-from engine.modelfile.metadata import PackedStrings
+from engine.modelfile.metadata import MAX_TEXT_BYTES, PackedStrings
 from engine.modelfile.model import open_model
-from tests.support import ggufs
-from tests.support.models import tiny_gguf
+from tests.support import ggufs, headers
+from tests.support.headers import file, key, tensor, text
+from tests.support.models import FAMILIES, tiny_gguf
 
 
 def parse(data, size=None):
@@ -25,23 +27,6 @@ def parse(data, size=None):
     return read_header(read, len(data) if size is None else size, "x.gguf")
 
 
-def text(value):
-    return struct.pack("<Q", len(value)) + value
-
-
-def key(name, kind, payload):
-    return text(name) + struct.pack("<I", kind) + payload
-
-
-def tensor(name=b"t", sizes=(32,), kind=0, offset=0):
-    return text(name) + struct.pack(f"<I{len(sizes)}QIQ", len(sizes), *sizes, kind, offset)
-
-
-def file(keys=(), tensors=(), counts=None, version=3):
-    counts = counts or (len(tensors), len(keys))
-    return b"GGUF" + struct.pack("<IQQ", version, *counts) + b"".join((*keys, *tensors)) + bytes(1024)
-
-
 def test_it_reads_what_the_gguf_package_reads():
     path = tiny_gguf("granitemoe", "Q4_0")
     model = open_model(path)
@@ -49,7 +34,7 @@ def test_it_reads_what_the_gguf_package_reads():
         (each.name, each.tensor_type, tuple(each.shape[::-1]), each.data_offset, each.n_bytes)
         for each in gguf.GGUFReader(path).tensors
     ]
-    plain = {PackedStrings: PackedStrings.decode, np.ndarray: np.ndarray.tolist}
+    plain = {PackedStrings: PackedStrings.decode, np.ndarray: np.ndarray.tolist, bytes: bytes.decode}
     found = {name: plain.get(type(value), lambda same: same)(value) for name, value in model.metadata.values.items()}
     assert found == {name: value for name, (value, _) in ggufs.read(path)[0].items()}
 
@@ -77,6 +62,7 @@ def test_a_huge_remote_file_costs_a_few_ranges_and_no_weights():
         (b"\xef\xbb\xbf\n<!DOCTYPE html><html>", "is a web page"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0", "Git LFS pointer"),
         (b"PK\3\4", "not a GGUF file"),
+        (b"tjgg\3\0\0\0", "GGML format"),
         (file(version=1), "GGUF version 1"),
         (file(version=3 << 24), "big-endian"),
         (file(counts=(1 << 60, 0)), "claims .* tensors"),
@@ -95,7 +81,9 @@ def test_a_huge_remote_file_costs_a_few_ranges_and_no_weights():
         (file(tensors=[tensor(sizes=(32, 0))]), "cannot have the shape"),
         (file(tensors=[tensor(sizes=(1 << 32, 1 << 32))]), "cannot have the shape"),
         (file(tensors=[tensor(sizes=(48,), kind=8)]), "Q8_0 tensor 't' cannot have the shape"),
-        (file(tensors=[tensor(kind=139)]), "has type 139"),
+        (file(tensors=[tensor(kind=999)]), "has type 999"),
+        (file(tensors=[tensor(kind=144)]), "has type IQ4_KS .* ik_llama.cpp"),
+        (file(tensors=[tensor(kind=31)]), "has type Q4_0_4_4 .* withdrawn"),
         (file(tensors=[tensor(offset=4)]), "not aligned"),
         (file(tensors=[tensor(offset=1 << 63)]), "cut short"),
         (file(tensors=[tensor(), tensor(offset=128)]), "tensor 't' appears twice"),
@@ -119,6 +107,25 @@ def test_a_file_cut_anywhere_is_cut_short():
     for end in (*range(4, 200), *range(200, 16000, 37), len(data) // 2, len(data) - 1):
         with pytest.raises(MoeboxError, match="is cut short"):
             parse(data[:end])
+
+
+def test_a_long_string_is_refused_only_if_it_is_used():
+    keys = [key(name, Kind.STRING, text(b"\xff" * size)) for name, size in ((b"a", 9999), (b"b", MAX_TEXT_BYTES + 1))]
+    metadata = parse(file(keys)).metadata
+    assert metadata.text("a") == "\ufffd" * 9999
+    with pytest.raises(MoeboxError, match="b is longer than the limit"):
+        metadata.text("b")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("count", [200, pytest.param(3000, marks=pytest.mark.full)])
+def test_any_mutation_gives_a_plan_or_a_clear_error(tmp_path, family, count):
+    parts, refused = headers.parts(tiny_gguf(family)), set()
+    for seed in range(count):
+        print(f"seed {seed}")
+        result = headers.outcome(headers.write_mutant(tmp_path, *parts, random.Random(f"{family} {seed}")))
+        refused.add(isinstance(result, MoeboxError))
+    assert refused == {True, False}
 
 
 def test_what_is_not_a_file_is_explained(tmp_path):

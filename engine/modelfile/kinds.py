@@ -1,0 +1,46 @@
+"""What a file is, where it is not a model. Its content tells, and never its name."""
+
+import re
+
+from engine.errors import MoeboxError
+from engine.modelfile.metadata import DOWNLOAD_AGAIN, Metadata
+
+_IMATRIX, _PROJECTOR = "an importance matrix", "a multimodal projector (mmproj)"
+_COMPANIONS = (
+    ("general.type", "imatrix", _IMATRIX),
+    ("general.type", "mmproj", _PROJECTOR),
+    ("general.architecture", "clip", _PROJECTOR),
+    ("general.type", "adapter", "a LoRA adapter"),
+    ("general.architecture", "controlvector", "a control vector"),
+)
+_OLD_IMATRIX = re.compile(rb"..\0\0.\0\0\0[\w.]+\.weight", re.DOTALL)  # a count, a length, and a tensor's name
+
+
+class Companion(MoeboxError):
+    """A sound file of a kind that is published beside models."""
+
+    def __init__(self, name: str, kind: str) -> None:
+        super().__init__(f"{name} is {kind}, not a model", "give the file of the model that it belongs to")
+
+
+def refuse_companion(metadata: Metadata, *, has_tensors: bool) -> None:
+    for key, value, kind in _COMPANIONS:
+        if metadata.text(key, "") == value:
+            raise Companion(metadata.source, kind)
+    if not has_tensors:
+        raise Companion(metadata.source, "only a vocabulary" if "tokenizer.ggml.model" in metadata else "only a header")
+
+
+def not_gguf(name: str, start: bytes) -> MoeboxError:
+    """Explains a file that begins with these bytes."""
+    if not start:
+        return MoeboxError(f"{name} is empty", DOWNLOAD_AGAIN)
+    if start.startswith(b"version https://git-lfs"):
+        return MoeboxError(f"{name} is a Git LFS pointer, not the model", "run `git lfs pull` in its repository")
+    if start.removeprefix(b"\xef\xbb\xbf").lstrip().lower().startswith((b"<!", b"<html", b"<head", b"<?xml")):
+        return MoeboxError(f"{name} is a web page, not a model", "download the file itself, or use `moebox pull`")
+    if start.startswith((b"lmgg", b"fmgg", b"tjgg")):
+        return MoeboxError(f"{name} is in the GGML format, which GGUF replaced", "use a GGUF file of this model")
+    if _OLD_IMATRIX.match(start):
+        return Companion(name, _IMATRIX)
+    return MoeboxError(f"{name} is not a GGUF file", "give a .gguf file; `moebox convert` makes one from a checkpoint")

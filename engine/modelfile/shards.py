@@ -1,0 +1,84 @@
+"""Split models. A shard's name says where the others are, and their headers say whether they belong together."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from engine.errors import MoeboxError
+from engine.modelfile.header import Header
+from engine.modelfile.metadata import Metadata
+
+# Each mapped shard keeps a file open, and a process usually has 1,024.
+MAX_SHARDS = 512
+SAME_DOWNLOAD = "download all the shards again, from one folder of one repo"
+
+_NAME = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.DOTALL | re.IGNORECASE)
+# Most writers put these in the first shard alone. A later one that has them must agree.
+_IDENTITY = ("general.architecture", "general.name", "general.uuid")
+
+
+def model_name(path: Path) -> str:
+    """A file's name without its shard number and suffix."""
+    match = _NAME.fullmatch(path.name)
+    return match[1] if match else path.stem
+
+
+def shard_path(whole: Path, index: int, count: int) -> Path:
+    """Where shard `index`, from 0, goes when the file `whole` is split into `count`."""
+    return whole if count == 1 else whole.with_name(f"{whole.stem}-{index + 1:05}-of-{count:05}{whole.suffix}")
+
+
+def named_shards(path: Path) -> tuple[Path, ...]:
+    """All the files of a model, going by the name of one."""
+    match = _NAME.fullmatch(path.name)
+    if not match or not 1 <= int(match[2]) <= int(match[3]) <= MAX_SHARDS:
+        return (path,)
+    names = (f"{match[1]}-{number:05}-of-{match[3]}{match[4]}" for number in range(1, int(match[3]) + 1))
+    return tuple(map(path.with_name, names))
+
+
+def shard_count(keys: Metadata) -> int:
+    count = keys.integer("split.count", 1) or 1  # merging leaves 0
+    if count > MAX_SHARDS:
+        raise MoeboxError(
+            f"{keys.source} is one of {count:,} shards, and the limit is {MAX_SHARDS}",
+            "merge them with `llama-gguf-split --merge`",
+        )
+    return count
+
+
+def require_named(path: Path, keys: Metadata) -> tuple[Path, ...]:
+    """The files of the split model that this one belongs to. Its name must agree with its header."""
+    count, paths = shard_count(keys), named_shards(path)
+    index = keys.integer("split.no", most=count - 1)
+    if len(paths) != count or paths[index] != path:
+        raise MoeboxError(
+            f"{path} is shard {index + 1} of {count} by its header, and its name does not say so",
+            f"give it back its name, which ends in -{index + 1:05}-of-{count:05}.gguf, or {SAME_DOWNLOAD}",
+        )
+    return paths
+
+
+def require_one_model(headers: Sequence[Header]) -> None:
+    first, total = headers[0].metadata, headers[0].metadata.integer("split.tensors.count")
+    holders: dict[str, str] = {}
+    for index, header in enumerate(headers):
+        keys = header.metadata
+        split = {"split.count": len(headers), "split.no": index, "split.tensors.count": total}
+        pairs: list[tuple[str, object, object]] = [(key, keys.integer(key, 0), value) for key, value in split.items()]
+        pairs += [(key, keys.text(key), first.text(key)) for key in _IDENTITY if key in first and key in keys]
+        for key, found, expected in pairs:
+            if found != expected:
+                raise MoeboxError(
+                    f"{keys.source} is not shard {index + 1} of this model "
+                    f"(its {key} is {found!r:.80}, and should be {expected!r:.80})",
+                    SAME_DOWNLOAD,
+                )
+        for tensor in header.tensors:
+            if (holder := holders.setdefault(tensor.name, keys.source)) != keys.source:
+                raise MoeboxError(f"the tensor {tensor.name!r} is in both {holder} and {keys.source}", SAME_DOWNLOAD)
+    if len(holders) != total:
+        raise MoeboxError(
+            f"the {len(headers)} shards of {first.source} hold {len(holders):,} tensors, and should hold {total:,}",
+            SAME_DOWNLOAD,
+        )
