@@ -28,7 +28,7 @@ class Session:
         if not context:
             raise SystemExit(f"llama.cpp cannot make a context for {options.model}")
         self._context = context
-        self._vocab_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))  # type: ignore[arg-type]
+        self._vocab_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
         self._batch = llama.llama_batch_init(CHUNK, 0, 1)
         self._random = random.Random(0)
 
@@ -50,7 +50,7 @@ class Session:
         for rows in steps:
             self.step(rows)
         seconds = time.perf_counter() - began
-        llama.llama_memory_seq_rm(llama.llama_get_memory(self._context), -1, depth, -1)  # type: ignore[arg-type]
+        llama.llama_memory_seq_rm(llama.llama_get_memory(self._context), -1, depth, -1)
         return sum(map(len, steps)) / seconds
 
 

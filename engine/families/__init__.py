@@ -3,15 +3,22 @@
 from collections.abc import Callable
 
 from engine.errors import MoeboxError
-from engine.families import granitemoe, llama
+from engine.families import deepseek2, glm4moe, gpt_oss, granitemoe, llama, qwen
 from engine.graph.builder import Builder
 from engine.graph.graph import Graph
 from engine.modelfile.model import ModelFile
 from engine.modelfile.weight_types import require_runnable
 
 FAMILIES: dict[str, Callable[[Builder], None]] = {
+    "deepseek2": deepseek2.forward,
+    "glm4moe": glm4moe.forward,
+    "gpt-oss": gpt_oss.forward,
     "granitemoe": granitemoe.forward,
     "llama": llama.forward,
+    "qwen2": qwen.forward,
+    "qwen2moe": qwen.forward,
+    "qwen3": qwen.forward,
+    "qwen3moe": qwen.forward,
 }
 
 
@@ -26,7 +33,7 @@ def build_graph(model: ModelFile) -> Graph:
     net = Builder(model, architecture)
     FAMILIES[architecture](net)
     graph = net.finish()
-    require_runnable(graph.weights, model.metadata.source)
+    require_runnable(graph.tensors)
     tokens = "tokenizer.ggml.tokens"
     if tokens in model.metadata and model.metadata.length(tokens) != graph.vocab_size:
         raise model.metadata.invalid(tokens, f"does not list the {graph.vocab_size:,} tokens that the weights have")

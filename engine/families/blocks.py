@@ -1,10 +1,12 @@
-"""The blocks that families share."""
+"""The attention blocks and the output head that families share."""
 
+import itertools
 from dataclasses import dataclass
 
 from engine.families.rope import Rotary
 from engine.graph.builder import Builder
-from engine.graph.ops import Attention, Buffer, Experts, FeedForward, Matmul, Route, Weight
+from engine.graph.ops import Attention, Buffer
+from engine.graph.weights import Linear
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,13 @@ def read_heads(net: Builder) -> Heads:
     )
 
 
-def attention(net: Builder, x: Buffer, heads: Heads, rotary: Rotary, *, scale: float | None = None) -> Buffer:
-    q = net.linear("attn_q", x, heads.queries * heads.key_size)
-    k = net.linear("attn_k", x, heads.cached * heads.key_size)
-    v = net.linear("attn_v", x, heads.cached * heads.value_size)
+def attention(
+    net: Builder, x: Buffer, heads: Heads, rotary: Rotary, *, scale: float | None = None, window: int | None = None
+) -> Buffer:
+    """With the biases, norms of queries and keys, and sinks that the layer has."""
+    q, k, v = (net.matmul(linear, x) for linear in _query_key_value(net, heads))
+    if net.has("attn_q_norm.weight") or net.has("attn_k_norm.weight"):
+        q, k = net.norm("attn_q_norm", q, heads.key_size), net.norm("attn_k_norm", k, heads.key_size)
     mixed = net.emit(
         Attention,
         heads.queries * heads.value_size,
@@ -38,35 +43,24 @@ def attention(net: Builder, x: Buffer, heads: Heads, rotary: Rotary, *, scale: f
         k=rotary.apply(net, k, heads.key_size),
         v=v,
         cache=net.cache(heads.cached, heads.key_size, heads.value_size),
-        scale=scale or heads.key_size**-0.5,
+        scale=(scale or heads.key_size**-0.5) * rotary.score_scale,
+        window=window,
+        sinks=net.optional("attn_sinks.weight", heads.queries),
     )
-    return net.linear("attn_output", mixed, net.hidden)
-
-
-def feed_forward(net: Builder, x: Buffer, suffix: str = "") -> Buffer:
-    return net.emit(FeedForward, net.hidden, x=x, **_projections(net, suffix))
-
-
-def experts(net: Builder, x: Buffer) -> Buffer:
-    count = net.keys.integer("expert_count", least=1, most=1 << 16)
-    active = net.keys.integer("expert_used_count", least=1, most=count)
-    routing = net.emit(Route, 2 * active, logits=net.linear("ffn_gate_inp", x, count))
-    return net.emit(Experts, net.hidden, x=x, routing=routing, **_projections(net, "_exps", count))
+    return net.project("attn_output", mixed, net.hidden)
 
 
 def output_head(net: Builder, x: Buffer, scale: float = 1.0) -> None:
     """Where the file has no output matrix, it is the embedding table."""
     table = net.weight("token_embd.weight", None, net.hidden)
-    weight = net.optional("output.weight", *table.shape) or table
-    net.emit(Matmul, table.shape[0], x=net.norm("output_norm", x), weight=weight, bias=None, scale=scale)
+    linear = net.linear("output", *table.shape) if net.has("output.weight") else Linear(table)
+    net.matmul(linear, net.norm("output_norm", x), scale)
 
 
-def _projections(net: Builder, suffix: str, *stack: int) -> dict[str, Weight | None]:
-    # The width comes from the shape, since the header's key is wrong in some published files.
-    width = net.weight(f"ffn_gate{suffix}.weight", *stack, None, net.hidden).shape[-2]
-    shapes = {"gate": (width, net.hidden), "up": (width, net.hidden), "down": (net.hidden, width)}
-    fields: dict[str, Weight | None] = {}
-    for role, (rows, columns) in shapes.items():
-        fields[role] = net.weight(f"ffn_{role}{suffix}.weight", *stack, rows, columns)
-        fields[f"{role}_bias"] = net.optional(f"ffn_{role}{suffix}.bias", *stack, rows)
-    return fields
+def _query_key_value(net: Builder, heads: Heads) -> list[Linear]:
+    widths = {"q": heads.queries * heads.key_size, "k": heads.cached * heads.key_size}
+    widths["v"] = heads.cached * heads.value_size
+    if not net.has("attn_qkv.weight"):
+        return [net.linear(f"attn_{name}", width, net.hidden) for name, width in widths.items()]
+    fused = net.linear("attn_qkv", sum(widths.values()), net.hidden)
+    return [fused.part(*ends) for ends in itertools.pairwise(itertools.accumulate(widths.values(), initial=0))]

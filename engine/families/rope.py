@@ -1,6 +1,10 @@
 """Rotary position embedding, as the header describes it."""
 
+import math
 from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
 
 from engine.errors import MoeboxError
 from engine.graph.builder import Builder
@@ -13,6 +17,7 @@ MAX_ROTATED = 1 << 14
 class Rotary:
     angles: Buffer
     interleaved: bool
+    score_scale: float  # by which attention must multiply its scores
 
     def apply(self, net: Builder, x: Buffer, head_size: int, offset: int = 0) -> Buffer:
         return net.emit(
@@ -20,22 +25,48 @@ class Rotary:
         )
 
 
-def rotary(net: Builder, head_size: int, *, interleaved: bool) -> Rotary:
+def rotary(net: Builder, head_size: int, *, interleaved: bool, whole_bounds: bool = True) -> Rotary:
+    """`whole_bounds` is whether the family rounds the ends of YaRN's ramp outwards, as all but gpt-oss do."""
     keys = net.keys.under("rope")
     size = keys.integer("dimension_count", head_size, least=2, most=min(head_size, MAX_ROTATED))
     if size % 2:
         raise keys.invalid("dimension_count", f"is {size}, which is odd")
     base = keys.positive("freq_base", 10000.0)
-    frequencies = [base ** (-index / size) for index in range(0, size, 2)]
+    frequencies = base ** (-np.arange(0, size, 2) / size)
 
-    scaling = keys.text("scaling.type", "linear")
-    if scaling == "linear":
-        factor = keys.number("scaling.factor", keys.number("scale_linear", 0.0)) or 1.0  # 0 means unscaled
-        frequencies = [each / factor for each in frequencies]
-    elif scaling != "none":
+    kind = keys.text("scaling.type", "linear")
+    if kind not in ("none", "linear", "yarn"):
         raise MoeboxError(
-            f"{keys.source} uses the RoPE scaling {scaling!r:.80}, which is not supported", "choose another model"
+            f"{keys.source} uses the RoPE scaling {kind!r:.80}, which is not supported", "choose another model"
         )
+    factor_key = "scaling.factor" if "scaling.factor" in keys else "scale_linear"
+    factor = keys.positive(factor_key) if kind != "none" and keys.number(factor_key, 0.0) else 1.0  # 0 is unscaled
+    slowed = _yarn_ramp(net, base, size, whole_bounds) if kind == "yarn" else 1.0
+    frequencies *= 1 - slowed + slowed / factor
+
+    # YaRN sharpens attention: by lengthening the rotated values, or where DeepSeek's key says so, on whole scores.
+    magnitude, score_scale = keys.positive("scaling.attn_factor", 1.0), 1.0
+    if kind == "yarn" and factor > 1:
+        if keys.number("scaling.yarn_log_multiplier", 0.0):
+            score_scale = (1 + keys.positive("scaling.yarn_log_multiplier") * math.log(factor)) ** 2
+        else:
+            magnitude *= 1 + 0.1 * math.log(factor)
     divisors = net.optional("rope_freqs.weight", size // 2)
-    angles = net.emit(Angles, size, frequencies=tuple(frequencies), divisors=divisors, magnitude=1.0)
-    return Rotary(angles, interleaved)
+    angles = net.emit(Angles, size, frequencies=tuple(frequencies.tolist()), divisors=divisors, magnitude=magnitude)
+    return Rotary(angles, interleaved, score_scale)
+
+
+def _yarn_ramp(net: Builder, base: float, size: int, whole_bounds: bool) -> NDArray[np.float64]:
+    """0 for the pairs that turn many times within the original context, rising to 1 for those that hardly turn."""
+    keys = net.keys.under("rope.scaling")
+    if base <= 1:
+        raise net.keys.invalid("rope.freq_base", f"is {base}, and YaRN needs more than 1")
+    context = keys.integer("original_context_length", net.keys.integer("context_length"), least=1)
+    low, high = (
+        size / 2 * math.log(context / (math.tau * turns), base)
+        for turns in (keys.positive("yarn_beta_fast", 32.0), keys.positive("yarn_beta_slow", 1.0))
+    )
+    if whole_bounds:
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, size - 1)
+    return np.clip((np.arange(size // 2) - low) / max(high - low, 0.001), 0, 1, dtype=np.float64)

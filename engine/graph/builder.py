@@ -1,17 +1,21 @@
 """Records a forward pass as a Graph, checking each weight that it names against the header."""
 
 import itertools
+import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from engine.errors import MoeboxError
 from engine.graph.graph import Graph
-from engine.graph.ops import Add, Buffer, Cache, Embed, Matmul, Norm, Op, Select, Weight
+from engine.graph.ops import Add, Buffer, Cache, Embed, Matmul, Norm, Op, Select
+from engine.graph.weights import Linear, Weight
 from engine.modelfile.metadata import DOWNLOAD_AGAIN
 from engine.modelfile.model import ModelFile
 
 MAX_LAYERS = 1024
+LAYER_PREFIX = re.compile(r"blk\.([0-9]{1,4})\.(nextn\.)?")
 
 
 class Builder:
@@ -22,13 +26,14 @@ class Builder:
         self.keys = model.metadata.under(architecture)
         self.hidden = self.keys.integer("embedding_length", least=1)
         self.layer: int | None = None
+        self.notes: list[str] = []
         self._tensors = model.tensors
         self._unused = dict.fromkeys(model.tensors)
         self._ops: list[tuple[Op, int | None]] = []
         self._ids = itertools.count()
 
     def layers(self) -> Iterator[int]:
-        for index in range(self.keys.integer("block_count", least=1, most=MAX_LAYERS)):
+        for index in range(self._count_layers()):
             self.layer = index
             yield index
         self.layer = None
@@ -36,26 +41,45 @@ class Builder:
     def has(self, name: str) -> bool:
         return self._full_name(name) in self._tensors
 
+    def rank(self, name: str) -> int:
+        """The tensor's number of dimensions, or 0 if there is none."""
+        return len(self._tensors[self._full_name(name)].shape) if self.has(name) else 0
+
     def weight(self, name: str, *shape: int | None) -> Weight:
         """The tensor of this name, which must have this shape. None stands for any size."""
+        self.require(name)
         name = self._full_name(name)
-        tensor = self._tensors.get(name)
-        if tensor is None:
-            raise MoeboxError(f"{self.keys.source} lacks the tensor {name}", DOWNLOAD_AGAIN)
+        tensor = self._tensors[name]
         # Writers differ on whether leading dimensions of 1 are stored.
         padded = (1,) * (len(shape) - len(tensor.shape)) + tensor.shape
         extra, found = padded[: -len(shape)], padded[-len(shape) :]
         if set(extra) - {1} or any(want not in (None, size) for want, size in zip(shape, found, strict=True)):
             expected = ", ".join("any" if size is None else str(size) for size in shape)
             raise MoeboxError(
-                f"in {self.keys.source}, the tensor {name} has the shape {list(tensor.shape)}, not [{expected}]",
+                f"in {tensor.source}, the tensor {name} has the shape {list(tensor.shape)}, not [{expected}]",
                 DOWNLOAD_AGAIN,
             )
         self._unused.pop(name, None)
-        return replace(tensor, shape=found)
+        return Weight(replace(tensor, shape=found))
+
+    def require(self, *names: str) -> None:
+        """A shared block takes some tensors only if they are there, so a family that needs them says so."""
+        for name in names:
+            if not self.has(name):
+                raise MoeboxError(f"{self.keys.source} lacks the tensor {self._full_name(name)}", DOWNLOAD_AGAIN)
 
     def optional(self, name: str, *shape: int | None) -> Weight | None:
         return self.weight(name, *shape) if self.has(name) else None
+
+    def ignore(self, name: str) -> None:
+        self._unused.pop(self._full_name(name), None)
+
+    def linear(self, name: str, *shape: int | None) -> Linear:
+        """A matrix or a stack of them, with the factors and biases that the file has for it."""
+        matrix = self.weight(f"{name}.weight", *shape)
+        self.ignore(f"{name}.input_scale")  # for engines that round activations to four bits
+        factor = self.optional(f"{name}.scale", math.prod(matrix.shape[:-2]))
+        return Linear(matrix, factor, self.optional(f"{name}.bias", *matrix.shape[:-1]))
 
     def cache(self, heads: int, key_size: int, value_size: int) -> Cache:
         return Cache(next(self._ids), 0, heads, key_size, value_size)
@@ -74,24 +98,42 @@ class Builder:
             Norm, x.width, x=x, weight=weight, epsilon=self.keys.number("attention.layer_norm_rms_epsilon")
         )
 
-    def linear(self, name: str, x: Buffer, width: int | None, scale: float = 1.0) -> Buffer:
-        weight = self.weight(f"{name}.weight", width, x.width)
-        bias = self.optional(f"{name}.bias", weight.shape[0])
-        return self.emit(Matmul, weight.shape[0], x=x, weight=weight, bias=bias, scale=scale)
+    def matmul(self, linear: Linear, x: Buffer, scale: float = 1.0) -> Buffer:
+        return self.emit(Matmul, linear.width, x=x, linear=linear, scale=scale)
 
-    def add(self, x: Buffer, y: Buffer, scale: float = 1.0) -> Buffer:
-        return self.emit(Add, x.width, x=x, y=y, scale=scale)
+    def project(self, name: str, x: Buffer, width: int | None) -> Buffer:
+        return self.matmul(self.linear(name, width, x.width), x)
+
+    def add(self, x: Buffer, y: Buffer, scale: float = 1.0, gate: Buffer | None = None) -> Buffer:
+        return self.emit(Add, x.width, x=x, y=y, scale=scale, gate=gate)
 
     def finish(self) -> Graph:
         if self._unused:
-            names = ", ".join(itertools.islice(self._unused, 3))
+            first = self._tensors[next(iter(self._unused))]
             raise MoeboxError(
-                f"{self.keys.source} has {len(self._unused)} tensors that {self.architecture} does not use ({names})",
+                f"the model has {len(self._unused)} tensors that {self.architecture} does not use "
+                f"({first.name} in {first.source} is the first)",
                 "this variant of the architecture is not supported, so choose another model",
             )
         ops, op_layers = zip(*self._narrow_to_outputs(), strict=True)
         layers = len(set(op_layers) - {None})
-        return Graph(self.architecture, layers, self.keys.integer("context_length", least=1), ops, op_layers)
+        context = self.keys.integer("context_length", least=1)
+        return Graph(self.architecture, layers, context, ops, op_layers, tuple(dict.fromkeys(self.notes)))
+
+    def _count_layers(self) -> int:
+        """Leaves out multi-token-prediction layers. A file may hold them or not, and count them or not."""
+        count = self.keys.integer("block_count", least=1, most=MAX_LAYERS)
+        owners = {name: match for name in self._tensors if (match := LAYER_PREFIX.match(name))}
+        present = {int(match[1]) for match in owners.values()}
+        drafting = {int(match[1]) for match in owners.values() if match[2]}
+        surely_real = count - self.keys.integer("nextn_predict_layers", 0, most=count - 1)
+        while count > 1 and (count - 1 in drafting or (count > surely_real and count - 1 not in present)):
+            count -= 1
+        for name, match in owners.items():
+            if int(match[1]) >= count and int(match[1]) in drafting:
+                del self._unused[name]
+                self.notes.append("The file's multi-token-prediction layers are not used, and take no memory.")
+        return count
 
     def _narrow_to_outputs(self) -> Iterator[tuple[Op, int | None]]:
         """After the last op that keeps a cache no token sees another, so only rows with wanted logits go on."""

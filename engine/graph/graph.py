@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from engine.graph.ops import Buffer, Cache, Experts, Op, Weight
+from engine.graph.ops import Buffer, Cache, Experts, Op
+from engine.modelfile.header import TensorInfo
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,7 @@ class Graph:
     context_length: int  # the longest that the model was made for
     ops: tuple[Op, ...]
     op_layers: tuple[int | None, ...]  # the layer of each op; None before the first and after the last
+    notes: tuple[str, ...]  # what was assumed or left aside, for the user
 
     @property
     def logits(self) -> Buffer:
@@ -23,8 +25,8 @@ class Graph:
         return self.logits.width
 
     @cached_property
-    def weights(self) -> tuple[Weight, ...]:
-        return tuple({weight.name: weight for op in self.ops for weight in op.fields_of(Weight).values()}.values())
+    def tensors(self) -> tuple[TensorInfo, ...]:
+        return tuple({weight.tensor.name: weight.tensor for op in self.ops for weight in op.weights}.values())
 
     @cached_property
     def caches(self) -> tuple[Cache, ...]:

@@ -3,12 +3,12 @@
 An op reads the Buffers and weights among its fields and writes `out`, which nothing else writes.
 """
 
+import math
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Literal, TypeVar
 
-from engine.modelfile.header import TensorInfo
+from engine.graph.weights import Linear, Weight
 
-Weight = TensorInfo
 T = TypeVar("T")
 
 
@@ -29,7 +29,7 @@ class Cache:
     group: int  # layers of a group share a page table
     heads: int
     key_size: int
-    value_size: int
+    value_size: int  # 0 in a latent cache
 
     @property
     def token_values(self) -> int:
@@ -42,6 +42,13 @@ class Op:
 
     def fields_of(self, kind: type[T]) -> dict[str, T]:
         return {name: value for name, value in vars(self).items() if isinstance(value, kind) and name != "out"}
+
+    @property
+    def weights(self) -> list[Weight]:
+        return [
+            *self.fields_of(Weight).values(),
+            *(w for each in self.fields_of(Linear).values() for w in each.weights),
+        ]
 
 
 @dataclass(frozen=True)
@@ -69,18 +76,18 @@ class Norm(Op):
 @dataclass(frozen=True)
 class Matmul(Op):
     x: Buffer
-    weight: Weight
-    bias: Weight | None
-    scale: float
+    linear: Linear
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
 class Add(Op):
-    """x + scale * y"""
+    """x + scale * y, where a gate also multiplies y by its sigmoid."""
 
     x: Buffer
     y: Buffer
-    scale: float
+    scale: float = 1.0
+    gate: Buffer | None = None
 
 
 @dataclass(frozen=True)
@@ -112,6 +119,39 @@ class Attention(Op):
     v: Buffer
     cache: Cache
     scale: float
+    window: int | None = None  # a token sees this many positions, its own included
+    sinks: Weight | None = None  # for each query head, a score that joins the softmax and brings no value
+
+
+@dataclass(frozen=True)
+class LatentAttention(Op):
+    """Caches `latent` and `k_rotated`, then attends causally.
+
+    A head's value is its `value` matrix times the latent. Its key is its `key` matrix times the latent, followed by
+    `k_rotated`. Where `key_absorbs`, the file holds the transposes of the key matrices.
+    """
+
+    q: Buffer
+    latent: Buffer
+    k_rotated: Buffer
+    cache: Cache
+    key: Weight
+    value: Weight
+    key_absorbs: bool
+    scale: float
+
+    @property
+    def heads(self) -> int:
+        return self.value.shape[0]
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Experts are chosen only from the `kept` best of `count` groups, ranked by the sum of their best `leaders`."""
+
+    count: int = 1
+    kept: int = 1
+    leaders: int = 1
 
 
 @dataclass(frozen=True)
@@ -119,19 +159,34 @@ class Route(Op):
     """Picks experts from router logits. A row of `out` is the numbers of the chosen experts, then their weights."""
 
     logits: Buffer
+    scoring: Literal["softmax", "sigmoid"]
+    bias: Weight | None  # added to the scores for the choice, but not for the weights
+    groups: Groups
+    normalise: bool
+    scale: float
+
+
+@dataclass(frozen=True)
+class Gating:
+    """g * sigmoid(slope * g) * (u + shift), with g capped at the limit, and u within it either way."""
+
+    slope: float
+    limit: float
+    shift: float
+
+
+SWIGLU = Gating(slope=1.0, limit=math.inf, shift=0.0)
 
 
 @dataclass(frozen=True)
 class FeedForward(Op):
-    """down(silu(gate(x)) * up(x))"""
+    """down(gating(gate(x), up(x)))"""
 
     x: Buffer
-    gate: Weight
-    up: Weight
-    down: Weight
-    gate_bias: Weight | None
-    up_bias: Weight | None
-    down_bias: Weight | None
+    gate: Linear
+    up: Linear
+    down: Linear
+    gating: Gating
 
 
 @dataclass(frozen=True)
@@ -142,7 +197,7 @@ class Experts(FeedForward):
 
     @property
     def count(self) -> int:
-        return self.gate.shape[0]
+        return self.gate.matrix.shape[0]
 
     @property
     def active(self) -> int:

@@ -1,21 +1,38 @@
-"""The tensor types that the engine runs."""
+"""The tensor types that the engine runs: all that the gguf package can dequantise."""
 
 from collections.abc import Iterable
 
-from gguf import GGMLQuantizationType
+import numpy as np
+from gguf import GGMLQuantizationType, quants
 
 from engine.errors import MoeboxError
 from engine.modelfile.header import TensorInfo
 
-FLOAT_TYPES = tuple(GGMLQuantizationType[name] for name in ("F32", "F16", "BF16"))
-BLOCK_TYPES = tuple(GGMLQuantizationType[name] for name in ("Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K"))
-WEIGHT_TYPES = FLOAT_TYPES + BLOCK_TYPES
+
+def _types(names: str) -> tuple[GGMLQuantizationType, ...]:
+    return tuple(GGMLQuantizationType[name] for name in names.split())
 
 
-def require_runnable(tensors: Iterable[TensorInfo], source: str) -> None:
+FLOAT_TYPES = _types("F32 F16 BF16")
+WEIGHT_TYPES = FLOAT_TYPES + _types(
+    "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K "
+    "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ4_XS TQ1_0 TQ2_0 MXFP4 NVFP4"
+)
+
+
+def require_runnable(tensors: Iterable[TensorInfo]) -> None:
     for tensor in tensors:
         if tensor.type not in WEIGHT_TYPES:
             raise MoeboxError(
-                f"in {source}, the tensor {tensor.name} has the type {tensor.type.name}, which is not supported",
-                f"choose a quant made of {', '.join(kind.name for kind in WEIGHT_TYPES)}",
+                f"in {tensor.source}, the tensor {tensor.name} has the type {tensor.type.name}, which is not supported",
+                "choose another quant of this model, such as Q4_K_M or Q8_0",
             )
+
+
+def lookup_tables() -> bytes:
+    """The struct of engine/native/formats/tables.h."""
+    grids = (quants.IQ1_S, quants.IQ2_XXS, quants.IQ2_XS, quants.IQ2_S, quants.IQ3_XXS, quants.IQ3_S)
+    for kind in grids:
+        kind.init_grid()
+    tables = [*(kind.grid for kind in grids), quants.IQ4_NL.kvalues, quants.MXFP4.kvalues]
+    return b"".join(np.asarray(table, np.int8).tobytes() for table in tables)

@@ -7,6 +7,10 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstring>
+#include <utility>
+
+#include "formats/tables.h"
 #include "probe.h"
 #include "program.h"
 
@@ -27,15 +31,34 @@ const FormatKernels& format_of(const Kernels& kernels, int type) {
   return kernels.formats[type];
 }
 
-void make_matrix(Matrix* self, Array<const u8, nb::ndim<3>> stored, int type, std::optional<Array<const float>> bias) {
+// The rows of a matrix are contiguous, but the matrices of a stack need not be.
+void make_matrix(Matrix* self, nb::ndarray<const u8, nb::ndim<3>, nb::device::cpu> stored, int type,
+                 std::optional<Array<const float>> factors, std::optional<Array<const float>> bias) {
   static const Kernels portable = portable_kernels();
   const FormatKernels& format = format_of(portable, type);
-  const size_t row_bytes = stored.shape(2);
+  const size_t stack = stored.shape(0), rows = stored.shape(1), row_bytes = stored.shape(2);
   require(row_bytes % format.block_bytes == 0, "a row must be whole blocks");
-  require(!bias || bias->size() == stored.shape(0) * stored.shape(1), "a bias needs a number for each row");
-  const int columns = static_cast<int>(row_bytes / format.block_bytes * format.block_values);
-  *self = {stored.data(), type,      static_cast<int>(stored.shape(0)), static_cast<int>(stored.shape(1)),
-           columns,       row_bytes, bias ? bias->data() : nullptr};
+  require(stored.stride(2) == 1 && (rows == 1 || std::cmp_equal(stored.stride(1), row_bytes)),
+          "rows must be contiguous");
+  require(!factors || factors->size() == stack, "each matrix needs its factor");
+  require(!bias || bias->size() == stack * rows, "a bias needs a number for each row");
+  *self = {.data = stored.data(),
+           .type = type,
+           .stack = static_cast<int>(stack),
+           .rows = static_cast<int>(rows),
+           .columns = static_cast<int>(row_bytes / format.block_bytes * format.block_values),
+           .row_bytes = row_bytes,
+           .matrix_bytes = static_cast<size_t>(stored.stride(0)),
+           .factors = factors ? factors->data() : nullptr,
+           .bias = bias ? bias->data() : nullptr};
+}
+
+// At import, so that no kernel can run without them.
+void fill_tables() {
+  const auto packed =
+      nb::cast<nb::bytes>(nb::module_::import_("engine.modelfile.weight_types").attr("lookup_tables")());
+  require(packed.size() == sizeof tables, "the gguf package's lookup tables have changed size");
+  std::memcpy(&tables, packed.data(), sizeof tables);
 }
 
 void bind_kernels(nb::module_& m) {
@@ -60,7 +83,8 @@ void bind_operands(nb::module_& m) {
           },
           "rows"_a.noconvert(), "per_output"_a);
   nb::class_<Matrix>(m, "Matrix")
-      .def("__init__", make_matrix, "stored"_a.noconvert(), "type"_a, "bias"_a.noconvert().none());
+      .def("__init__", make_matrix, "stored"_a.noconvert(), "type"_a, "factors"_a.noconvert() = nb::none(),
+           "bias"_a.noconvert() = nb::none());
   nb::class_<Cache>(m, "Cache")
       .def(
           "__init__",
@@ -81,14 +105,17 @@ void bind_ops(nb::module_& m) {
   bind_struct<Embed, Buffer, Matrix, float>(m, "Embed");
   bind_struct<Select, Buffer, Buffer>(m, "Select");
   bind_struct<Norm, Buffer, Buffer, Floats, float>(m, "Norm");
-  bind_struct<Add, Buffer, Buffer, Buffer, float>(m, "Add");
+  bind_struct<Add, Buffer, Buffer, Buffer, float, std::optional<Buffer>>(m, "Add");
   bind_struct<Angles, Buffer, Floats, float>(m, "Angles");
   bind_struct<Rope, Buffer, Buffer, Buffer, int, int, bool>(m, "Rope");
   bind_struct<Projection, Buffer, Matrix, float>(m, "Projection");
   bind_struct<Matmuls, Buffer, std::vector<Projection>>(m, "Matmuls");
-  bind_struct<Attention, Buffer, Buffer, Buffer, Buffer, Cache, float>(m, "Attention");
-  bind_struct<Route, Buffer, Buffer>(m, "Route");
-  bind_struct<Experts, Buffer, Buffer, Matrix, Matrix, Matrix, std::optional<Buffer>>(m, "Experts");
+  bind_struct<Attention, Buffer, Buffer, Buffer, Buffer, Cache, float, int, Floats>(m, "Attention");
+  bind_struct<LatentAttention, Buffer, Buffer, Buffer, Buffer, Cache, Matrix, Matrix, bool, float>(m,
+                                                                                                   "LatentAttention");
+  bind_struct<Route, Buffer, Buffer, bool, Floats, int, int, int, bool, float>(m, "Route");
+  bind_struct<Gating, float, float, float>(m, "Gating");
+  bind_struct<Experts, Buffer, Buffer, Matrix, Matrix, Matrix, Gating, std::optional<Buffer>>(m, "Experts");
 }
 
 void bind_program(nb::module_& m) {
@@ -122,6 +149,7 @@ void bind_program(nb::module_& m) {
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // a worker's engine thread may still hold its program when the process exits
   m.attr("PAGE_TOKENS") = moebox::kPageTokens;
+  moebox::fill_tables();
   moebox::bind_kernels(m);
   moebox::bind_operands(m);
   moebox::bind_ops(m);

@@ -2,7 +2,7 @@
 
 from engine.errors import MoeboxError
 from engine.graph.graph import Graph
-from engine.graph.ops import Experts, Weight
+from engine.graph.ops import Experts
 from engine.planner.buffers import lay_out_buffers
 from engine.planner.machine import Machine, Profile
 from engine.planner.plan import CACHE_NUMBER_BYTES, HOST, Allocation, Plan, Purpose, Refusal
@@ -49,6 +49,7 @@ def plan_model(graph: Graph, machine: Machine, profile: Profile, settings: Setti
         f"Context: {context:,} tokens, {context_reason}.",
         f"Cache: {cache_tokens:,} tokens of {format_bytes(token_bytes)}, shared by up to {max_batch} requests.",
         "Weights: on the CPU, mapped from the file, so a restart reads nothing again.",
+        *graph.notes,
     ]
     warnings = list(threads.warnings)
     if context > graph.context_length:
@@ -81,9 +82,9 @@ def _choose_isa(profile: Profile, settings: Settings) -> Isa:
 
 def _fixed_sizes(graph: Graph, chunk_size: int, max_outputs: int, threads: int) -> dict[Purpose, int]:
     """Everything but the cache."""
-    experts = sum(w.nbytes for op in graph.ops if isinstance(op, Experts) for w in op.fields_of(Weight).values())
+    experts = sum(w.nbytes for op in graph.ops if isinstance(op, Experts) for w in op.weights)
     return {
-        "weights": sum(weight.nbytes for weight in graph.weights) - experts,
+        "weights": sum(tensor.nbytes for tensor in graph.tensors) - experts,
         "experts": experts,
         "buffers": lay_out_buffers(graph, chunk_size, max_outputs).nbytes,
         "scratch": shared_scratch_bytes(graph, chunk_size, max_outputs, threads)

@@ -1,7 +1,7 @@
 """The bytes that a decode step reads from memory, which set its speed."""
 
 from engine.graph.graph import Graph
-from engine.graph.ops import Embed, Experts, Weight
+from engine.graph.ops import Embed, Experts
 from engine.planner.plan import CACHE_NUMBER_BYTES
 from engine.settings import CacheType
 
@@ -12,5 +12,5 @@ def decode_bytes(graph: Graph, batch: int, depth: int, cache_type: CacheType) ->
     for op in graph.ops:
         if not isinstance(op, Embed):
             share = 1 - (1 - op.active / op.count) ** batch if isinstance(op, Experts) else 1
-            total += share * sum(weight.nbytes for weight in op.fields_of(Weight).values())
+            total += share * sum(weight.nbytes for weight in op.weights)
     return total

@@ -2,9 +2,11 @@
 
 import itertools
 
+import gguf
 import numpy as np
 import pytest
 import torch
+from gguf import GGMLQuantizationType as Type
 
 from engine.backends.cpu import selfcheck
 from engine.backends.cpu.backend import CpuBackend
@@ -14,14 +16,18 @@ from engine.backends.step import Segment
 from engine.convert import convert
 from engine.errors import MoeboxError
 from engine.graph import ops
+from engine.modelfile.weight_types import WEIGHT_TYPES
 from tests.support import ggufs
 from tests.support.engines import ISAS, all_logits, load, planned, random_tokens
 from tests.support.models import FAMILIES, tiny_checkpoint, tiny_gguf
 
 EQUAL = {"rtol": 0, "atol": 1e-4}
+INT8 = 0.01  # rounding a product's activations costs under this share of its result
+PRODUCTS = {ops.Matmul: 1, ops.FeedForward: 3, ops.Experts: 3, ops.LatentAttention: 2}
+UNLIKE = ("granitemoe", "gpt_oss", "deepseek_v3")  # a family for each kind of attention
 
 
-def assert_equal_op_by_op(path, steps, tolerance, **settings):
+def assert_equal_op_by_op(path, steps, rounding=0.0, **settings):
     """Each native op against the reference's on the same inputs, so that no rounding or flipped route carries over."""
     model, graph, plan = planned(path, **settings)
     native, state = CpuBackend(model, graph, plan), ReferenceBackend(model, graph, plan).state
@@ -33,22 +39,84 @@ def assert_equal_op_by_op(path, steps, tolerance, **settings):
             for op in stage:
                 expected = compute(op, state)
                 found = state.buffers[op.out] = torch.tensor(native.operands.rows(op.out)[: counts[op.out.per_output]])
-                bound = tolerance if isinstance(op, ops.Matmul | ops.FeedForward) else 2e-5
+                bound = 2e-5 + rounding * PRODUCTS.get(type(op), 0)
                 assert (found - expected).norm() <= bound * expected.norm(), f"{type(op).__name__} of stage {index}"
 
 
-def prefill_then_decode(length=70, page_tables=1):
-    tokens, pages = random_tokens(length + 4), [[5, 2, 7, 0, 9, 11, 3, 4, 1, 6, 8, 10]] * page_tables
-    cuts = [0, length - 9, length, length + 3, length + 4]
+def prefill_then_decode(length=70):
+    """Two long chunks, a short one and single tokens, on scattered pages."""
+    tokens, pages = random_tokens(length + 13), [[5, 2, 7, 0, 9, 11, 3, 4, 1, 6, 8, 10]]
+    cuts = [0, length // 5, length, length + 9, length + 12, length + 13]
     return [[Segment(tokens[a:b], a, pages, min(2, b - a))] for a, b in itertools.pairwise(cuts)]
 
 
-@pytest.mark.parametrize("isa", ISAS)
-@pytest.mark.parametrize("kind", ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0", "Q4_K_M", "Q5_K_M"])
-def test_every_op_equals_the_reference(kind, isa):
-    for family in FAMILIES:
-        tolerance = 0.015 if kind.startswith("Q") else 2e-5  # int8 activations are off by about 0.5% a product
-        assert_equal_op_by_op(tiny_gguf(family, kind), prefill_then_decode(), tolerance, isa=isa)
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("kind", ["F32", "Q8_0", pytest.param("Q4_K_M", marks=pytest.mark.full)])
+def test_every_op_equals_the_reference(family, kind):
+    for isa in ISAS:
+        assert_equal_op_by_op(tiny_gguf(family, kind), prefill_then_decode(), INT8 * (kind != "F32"), isa=isa)
+
+
+@pytest.mark.parametrize(
+    ("family", "turn"),
+    [
+        pytest.param(family, turn, marks=() if turn % 9 == 0 else pytest.mark.full)
+        for family in ("qwen2_moe", "deepseek_v3")
+        for turn in range(len(WEIGHT_TYPES))
+    ],
+)
+def test_any_type_in_any_role(tmp_path, family, turn):
+    """Neighbouring tensors, norms and routers among them, get different types. Over all turns each gets every type."""
+    generator, retyped = np.random.default_rng(turn), {}
+    for index, (name, (data, _)) in enumerate(ggufs.read(tiny_gguf(family))[1].items()):
+        kind = WEIGHT_TYPES[(turn + 7 * index) % len(WEIGHT_TYPES)]
+        if data.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] == 0:
+            sizes = (0.5, 2) if "norm" in name else (0.03, 0.2)
+            some = ggufs.random_rows(generator, kind, 61, data.shape[-1], sizes)
+            retyped[name] = (some[generator.integers(0, 61, data.shape[:-1])], kind)
+    path = ggufs.edited(tiny_gguf(family), tmp_path / "mixed.gguf", tensors=retyped)
+    for isa in ISAS:
+        assert_equal_op_by_op(path, prefill_then_decode(), 2 * INT8, isa=isa)  # random blocks are not centred on zero
+
+
+@pytest.mark.parametrize("layout", ["by head", "fused"])
+@pytest.mark.parametrize("kind", ["F32", "Q8_0"])
+def test_latent_attention_absorbed_and_expanded_over_several_tiles(tmp_path, layout, kind):
+    path = tiny_gguf("deepseek_v3", kind)
+    if layout == "fused":
+        tensors, changes = ggufs.read(tiny_gguf("deepseek_v3"))[1], {}
+        for layer in ("blk.0.attn_", "blk.1.attn_"):
+            key, value = (tensors[f"{layer}{part}_b.weight"][0] for part in "kv")
+            fused = np.concatenate([key.swapaxes(1, 2), value], 1).reshape(-1, value.shape[-1])
+            changes |= {f"{layer}k_b.weight": None, f"{layer}v_b.weight": None}
+            changes[f"{layer}kv_b.weight"] = (gguf.quantize(fused, Type[kind]), Type[kind])
+        path = ggufs.edited(path, tmp_path / "fused.gguf", tensors=changes)
+    first, second, third = ([list(range(start, start + 12))] for start in (0, 12, 24))
+    tokens = random_tokens(380)
+    steps = [
+        [Segment(tokens[:70], 0, first), Segment(tokens[:9], 0, second), Segment(tokens[:30], 0, third)],
+        [Segment(tokens[9:10], 9, second), Segment(tokens[70:330], 70, first)],  # expanded, from mid-tile
+        [Segment(tokens[330:370], 330, first), Segment(tokens[30:33], 30, third)],  # absorbed, in two passes
+    ]
+    for isa in ISAS:
+        assert_equal_op_by_op(path, steps, INT8 * (kind != "F32"), isa=isa, threads=3, cache_tokens=36 * 32)
+
+
+def test_fused_and_scaled_matrices_equal_plain_ones(tmp_path):
+    source, tokens = tiny_gguf("gpt_oss"), random_tokens(40)
+    tensors, changes = {name: data for name, (data, _) in ggufs.read(source)[1].items()}, {}
+    fusions = {"attn_qkv": ["attn_q", "attn_k", "attn_v"], "ffn_gate_up_exps": ["ffn_gate_exps", "ffn_up_exps"]}
+    for (fused, parts), (suffix, axis) in itertools.product(fusions.items(), (("weight", -2), ("bias", -1))):
+        names = [f"blk.1.{part}.{suffix}" for part in parts]
+        changes |= dict.fromkeys(names) | {f"blk.1.{fused}.{suffix}": np.concatenate([tensors[n] for n in names], axis)}
+    for name, factors in (("blk.0.attn_output", [0.25]), ("blk.0.ffn_up_exps", [2, 0.5, 8, 3]), ("output", [4])):
+        matrix, factors = tensors[f"{name}.weight"], np.float32(factors)
+        changes[f"{name}.weight"] = (matrix.T / factors).T.copy()
+        changes |= {f"{name}.scale": factors, f"{name}.input_scale": factors}
+    path = ggufs.edited(source, tmp_path / "fused.gguf", tensors=changes)
+    expected = all_logits(*load(source, cache_type="f32"), tokens)
+    for backend in (CpuBackend, ReferenceBackend):
+        np.testing.assert_allclose(all_logits(*load(path, backend, cache_type="f32"), tokens, 3), expected, **EQUAL)
 
 
 @pytest.mark.parametrize(
@@ -61,10 +129,10 @@ def test_attention_takes_any_head_size_and_ratio(tmp_path, heads, cached, size):
     for isa in ISAS:
         for threads, cache_type in ((1, "f32"), (5, "f16")):  # five threads split the context
             settings = {"isa": isa, "threads": threads, "cache_type": cache_type}
-            assert_equal_op_by_op(tmp_path / "model.gguf", prefill_then_decode(300), 2e-5, **settings)
+            assert_equal_op_by_op(tmp_path / "model.gguf", prefill_then_decode(300), **settings)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", UNLIKE)
 @pytest.mark.parametrize("isa", ISAS)
 def test_chunked_equals_whole_on_any_number_of_threads(family, isa):
     tokens, settings = random_tokens(300), {"isa": isa, "cache_type": "f32"}
@@ -74,7 +142,7 @@ def test_chunked_equals_whole_on_any_number_of_threads(family, isa):
         np.testing.assert_allclose(all_logits(*backend, tokens, decoded=5), whole, **EQUAL)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", UNLIKE)
 @pytest.mark.parametrize("backend", [CpuBackend, ReferenceBackend])
 def test_batched_equals_single_on_scattered_pages(family, backend):
     engine, plan = load(tiny_gguf(family), backend, cache_type="f32")
@@ -142,8 +210,7 @@ def test_a_kernel_that_disagrees_is_replaced_and_reported(monkeypatch):
 
     monkeypatch.setattr(selfcheck, "multiply", wrong_in_prefill)
     backend, plan = load(path)
-    assert len(backend.degraded) == 1
-    assert "Q4_0" in backend.degraded[0]
+    assert [note.split()[4] for note in backend.degraded] == ["Q4_0", "Q8_0"]
     found = all_logits(backend, plan, tokens)
     assert not np.array_equal(found, expected)  # the portable kernel sums in another order
     np.testing.assert_allclose(found, expected, atol=0.1)

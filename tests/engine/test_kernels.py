@@ -113,7 +113,7 @@ def embed(isa, kind, stored):
     scratch = allocate(4096)
     limits = _native.Limits(len(out), 0, len(out), [])
     program = _native.Program(_native.Kernels(isa), 1, [], limits, scratch, scratch)
-    program.append(_native.Embed(_native.Buffer(out, False), _native.Matrix(stored[None], kind, None), 1.0))
+    program.append(_native.Embed(_native.Buffer(out, False), _native.Matrix(stored[None], kind), 1.0))
     program.run([(range(len(out)), 0, [], 0)], 0, 1)
     return out
 
@@ -121,11 +121,18 @@ def embed(isa, kind, stored):
 def test_python_and_the_kernels_agree_on_their_constants():
     def has_kernel(kind):
         try:
-            return bool(_native.Matrix(np.zeros((1, 1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind, None))
+            return bool(_native.Matrix(np.zeros((1, 1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind))
         except ValueError:
             return False
 
+    def can_dequantise(kind):
+        try:
+            return gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind).size > 0
+        except NotImplementedError:
+            return False
+
     assert {kind for kind in Type if has_kernel(kind)} == set(WEIGHT_TYPES)
+    assert {kind for kind in Type if can_dequantise(kind)} == set(WEIGHT_TYPES)
     assert _native.PAGE_TOKENS == PAGE_TOKENS
 
 

@@ -43,15 +43,17 @@ def edited(source, out, keys=None, tensors=None):
     return write(out, *({name: value for name, value in each.items() if value} for each in (old_keys, old_tensors)))
 
 
-def random_rows(generator, kind, rows, columns):
-    """Stored rows of any type. Blocks are random bytes, of which those with weights of a usual size are kept."""
+def random_rows(generator, kind, rows, columns, sizes=(0.05, 50)):
+    """Stored rows of any type. Blocks are random bytes, kept if their largest weight is within `sizes`."""
     if kind in FLOAT_TYPES:
-        return gguf.quantize(generator.standard_normal((rows, columns), np.float32), kind).view(np.uint8)
+        return gguf.quantize(generator.standard_normal((rows, columns), np.float32) * sizes[0], kind).view(np.uint8)
     values, size = gguf.GGML_QUANT_SIZES[kind]
     wanted, kept = rows * columns // values, np.empty((0, size), np.uint8)
     while len(kept) < wanted:
         blocks = generator.integers(0, 256, (4 * wanted + 64, size), np.uint8)
+        if kind == Type.NVFP4:  # four scales would seldom all be small
+            blocks[:, :4] &= 0x8F | blocks[:, 4:5] & 0x70
         with np.errstate(all="ignore"):
             largest = np.abs(gguf.dequantize(blocks, kind)).max(1)
-        kept = np.concatenate([kept, blocks[(largest > 0.05) & (largest < 50)]])
+        kept = np.concatenate([kept, blocks[(largest > sizes[0]) & (largest < sizes[1])]])
     return kept[:wanted].reshape(rows, -1)

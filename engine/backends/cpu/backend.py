@@ -22,7 +22,7 @@ class CpuBackend:
         if plan.isa not in isas:
             raise MoeboxError(f"this CPU cannot run the {plan.isa} kernels", f"use --isa {isas[0]}")
         weights = MappedWeights(model)
-        weights.fetch(graph.weights, progress)
+        weights.fetch(graph.tensors, progress)
         kernels, notes = trusted_kernels(plan.isa, graph, weights)
 
         self.operands = Operands(weights, graph, plan)

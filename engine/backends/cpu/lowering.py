@@ -1,6 +1,7 @@
 """Turns a Graph's ops into native ones."""
 
 from collections.abc import Sequence
+from dataclasses import astuple
 
 import numpy as np
 
@@ -34,7 +35,7 @@ def lower(stage: Stage, memory: Operands) -> object:
         case ops.Norm():
             return _native.Norm(out, buffer(op.x), memory.floats(op.weight).tolist(), op.epsilon)
         case ops.Add():
-            return _native.Add(out, buffer(op.x), buffer(op.y), op.scale)
+            return _native.Add(out, buffer(op.x), buffer(op.y), op.scale, buffer(op.gate) if op.gate else None)
         case ops.Angles():
             frequencies = np.array(op.frequencies, np.float32) / (memory.floats(op.divisors) if op.divisors else 1)
             return _native.Angles(out, frequencies.tolist(), op.magnitude)
@@ -42,14 +43,23 @@ def lower(stage: Stage, memory: Operands) -> object:
             return _native.Rope(out, buffer(op.x), buffer(op.angles), op.head_size, op.offset, op.interleaved)
         case ops.Matmul():
             matmuls = [each for each in stage if isinstance(each, ops.Matmul)]
-            projections = [_native.Projection(buffer(m.out), matrix(m.weight, m.bias), m.scale) for m in matmuls]
+            projections = [_native.Projection(buffer(m.out), matrix(m.linear), m.scale) for m in matmuls]
             return _native.Matmuls(buffer(op.x), projections)
         case ops.Attention():
-            return _native.Attention(out, buffer(op.q), buffer(op.k), buffer(op.v), memory.cache(op.cache), op.scale)
+            inputs = map(buffer, (op.q, op.k, op.v))
+            return _native.Attention(
+                out, *inputs, memory.cache(op.cache), op.scale, op.window or 0, memory.floats(op.sinks).tolist()
+            )
+        case ops.LatentAttention():
+            inputs = map(buffer, (op.q, op.latent, op.k_rotated))
+            return _native.LatentAttention(
+                out, *inputs, memory.cache(op.cache), matrix(op.key), matrix(op.value), op.key_absorbs, op.scale
+            )
         case ops.Route():
-            return _native.Route(out, buffer(op.logits))
+            scores = buffer(op.logits), op.scoring == "sigmoid", memory.floats(op.bias).tolist()
+            return _native.Route(out, *scores, *astuple(op.groups), op.normalise, op.scale)
         case ops.FeedForward():
-            weights = matrix(op.gate, op.gate_bias), matrix(op.up, op.up_bias), matrix(op.down, op.down_bias)
+            matrices, gating = map(matrix, (op.gate, op.up, op.down)), _native.Gating(*astuple(op.gating))
             routing = buffer(op.routing) if isinstance(op, ops.Experts) else None
-            return _native.Experts(out, buffer(op.x), *weights, routing)
+            return _native.Experts(out, buffer(op.x), *matrices, gating, routing)
     raise TypeError(f"{type(op).__name__} has no native form")

@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 from engine.backends.cpu import _native
 from engine.backends.cpu.memory import allocate
 from engine.graph.graph import Graph
-from engine.graph.ops import Buffer, Cache, Weight
+from engine.graph.ops import Buffer, Cache
+from engine.graph.weights import Linear, Weight
 from engine.modelfile.mapping import MappedWeights
 from engine.planner.buffers import lay_out_buffers
 from engine.planner.plan import CACHE_NUMBER_BYTES, Plan
@@ -26,7 +27,7 @@ class Operands:
         self._caches = {
             cache: allocate(plan.cache_pages[cache.group] * page_bytes * cache.token_values) for cache in graph.caches
         }
-        self._biases: list[Floats] = []
+        self._widened: list[Floats] = []
 
     def rows(self, buffer: Buffer) -> Floats:
         count = self._plan.max_outputs if buffer.per_output else self._plan.chunk_size
@@ -35,15 +36,18 @@ class Operands:
     def buffer(self, buffer: Buffer) -> _native.Buffer:
         return _native.Buffer(self.rows(buffer), buffer.per_output)
 
-    def floats(self, weight: Weight) -> Floats:
-        """For norms and biases, which are small."""
-        return gguf.dequantize(self._weights.stored(weight), weight.type)
+    def floats(self, weight: Weight | None) -> Floats:
+        """For norms, biases and the like, which are small. None has no numbers."""
+        if weight is None:
+            return np.empty(0, np.float32)
+        self._widened.append(gguf.dequantize(np.ascontiguousarray(weight.stored(self._weights)), weight.type))
+        return self._widened[-1]
 
-    def matrix(self, weight: Weight, bias: Weight | None = None) -> _native.Matrix:
-        stored = self._weights.stored(weight)
-        if bias:
-            self._biases.append(self.floats(bias))
-        return _native.Matrix(stored.reshape(-1, *stored.shape[-2:]), weight.type, self._biases[-1] if bias else None)
+    def matrix(self, source: Linear | Weight) -> _native.Matrix:
+        linear = source if isinstance(source, Linear) else Linear(source)
+        stored = linear.matrix.stored(self._weights)
+        factors, bias = (self.floats(each) if each else None for each in (linear.factor, linear.bias))
+        return _native.Matrix(stored if stored.ndim == 3 else stored[None], linear.matrix.type, factors, bias)
 
     def cache(self, cache: Cache) -> _native.Cache:
         kind = gguf.GGMLQuantizationType[self._plan.cache_type.upper()]

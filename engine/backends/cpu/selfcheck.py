@@ -21,7 +21,7 @@ def trusted_kernels(isa: Isa, graph: Graph, weights: MappedWeights) -> tuple[_na
     kernels, portable = _native.Kernels(isa), _native.Kernels("portable")
     notes = {}
     generator = np.random.default_rng(0)
-    for weight in {(each.type, each.shape[-1]): each for each in graph.weights if len(each.shape) > 1}.values():
+    for weight in {(each.type, each.shape[-1]): each for each in graph.tensors if len(each.shape) > 1}.values():
         stored = weights.stored(weight)
         rows = stored.reshape(-1, stored.shape[-1])[:ROWS]
         for tokens in TOKEN_COUNTS:
@@ -42,7 +42,7 @@ def multiply(kernels: _native.Kernels, stored: Bytes, kind: GGMLQuantizationType
     out = np.empty((len(x), len(stored)), np.float32)
     shared, own = allocate(MIB + 2 * x.nbytes), allocate(MIB)
     program = _native.Program(kernels, 1, [], _native.Limits(len(x), 0, 1, []), shared, own)
-    projection = _native.Projection(_native.Buffer(out, False), _native.Matrix(stored[None], kind, None), 1.0)
+    projection = _native.Projection(_native.Buffer(out, False), _native.Matrix(stored[None], kind), 1.0)
     program.append(_native.Matmuls(_native.Buffer(x, False), [projection]))
     program.run([([0] * len(x), 0, [], 0)], 0, 1)
     return out

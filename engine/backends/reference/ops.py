@@ -7,6 +7,7 @@ from torch import Tensor
 
 from engine.backends.reference.state import State
 from engine.graph import ops
+from engine.graph.weights import Linear
 
 
 @singledispatch
@@ -26,18 +27,18 @@ def select(op: ops.Select, state: State) -> Tensor:
 
 @compute.register
 def norm(op: ops.Norm, state: State) -> Tensor:
-    x = state[op.x].unflatten(1, (-1, op.weight.shape[0]))
+    x: Tensor = state[op.x].unflatten(1, (-1, op.weight.shape[0]))
     return (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + op.epsilon) * state.weight(op.weight)).flatten(1)
 
 
 @compute.register
 def matmul(op: ops.Matmul, state: State) -> Tensor:
-    return _linear(state, state[op.x], op.weight, op.bias) * op.scale
+    return _linear(state, state[op.x], op.linear) * op.scale
 
 
 @compute.register
 def add(op: ops.Add, state: State) -> Tensor:
-    return state[op.x] + op.scale * state[op.y]
+    return state[op.x] + op.scale * state[op.y] * (state[op.gate].sigmoid() if op.gate else 1.0)
 
 
 @compute.register
@@ -66,19 +67,48 @@ def attention(op: ops.Attention, state: State) -> Tensor:
     cache, results = op.cache, []
     for segment, rows in state.spans():
         history = state.remember(cache, segment, torch.cat([state[op.k][rows], state[op.v][rows]], 1))
-        q = state[op.q][rows].unflatten(1, (cache.heads, -1, cache.key_size))
-        k = history[:, : op.k.width].unflatten(1, (cache.heads, -1))
-        v = history[:, op.k.width :].unflatten(1, (cache.heads, -1))
-        age = segment.start + torch.arange(len(q))[:, None] - torch.arange(len(k))
-        scores = (torch.einsum("qhgd,khd->hgqk", q, k) * op.scale).masked_fill(age < 0, -torch.inf)
-        results.append(torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), v).flatten(1))
+        q = state[op.q][rows].unflatten(1, (-1, cache.key_size))
+        k, v = (
+            part.unflatten(1, (cache.heads, -1)).repeat_interleave(q.shape[1] // cache.heads, 1)
+            for part in history.split([op.k.width, op.v.width], 1)
+        )
+        results.append(_attend(q * op.scale, k, v, op.window, state.weight(op.sinks) if op.sinks else None))
     return torch.cat(results)
 
 
 @compute.register
+def latent_attention(op: ops.LatentAttention, state: State) -> Tensor:
+    to_keys = state.weight(op.key).mT if op.key_absorbs else state.weight(op.key)
+    results = []
+    for segment, rows in state.spans():
+        history = state.remember(op.cache, segment, torch.cat([state[op.latent][rows], state[op.k_rotated][rows]], 1))
+        latent, rotated = history.split([op.latent.width, op.k_rotated.width], 1)
+        k = torch.cat([torch.einsum("tr,hdr->thd", latent, to_keys), rotated[:, None].expand(-1, op.heads, -1)], 2)
+        v = torch.einsum("tr,hdr->thd", latent, state.weight(op.value))
+        results.append(_attend(state[op.q][rows].unflatten(1, (op.heads, -1)) * op.scale, k, v))
+    return torch.cat(results)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, window: int | None = None, sinks: Tensor | None = None) -> Tensor:
+    """Each is [token, head, value], and the queries are those of the last tokens."""
+    age = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
+    scores = torch.einsum("qhd,khd->hqk", q, k).masked_fill((age < 0) | (age >= (window or len(k))), -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], 2)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(k)], v).flatten(1)
+
+
+@compute.register
 def route(op: ops.Route, state: State) -> Tensor:
-    weights, chosen = state[op.logits].softmax(-1).topk(op.out.width // 2)
-    return torch.cat([chosen.float(), weights / weights.sum(-1, keepdim=True)], 1)
+    scores = state[op.logits].sigmoid() if op.scoring == "sigmoid" else state[op.logits].softmax(-1)
+    ranks = (scores + (state.weight(op.bias) if op.bias else 0.0)).unflatten(1, (op.groups.count, -1))
+    group_ranks = ranks.topk(op.groups.leaders).values.sum(-1)
+    kept = torch.zeros_like(group_ranks).scatter(1, group_ranks.topk(op.groups.kept).indices, 1).bool()
+    chosen = ranks.masked_fill(~kept[..., None], -torch.inf).flatten(1).topk(op.out.width // 2).indices
+    weights = scores.gather(1, chosen)
+    if op.normalise:
+        weights /= weights.sum(-1, keepdim=True) + 1e-20
+    return torch.cat([chosen.float(), weights * op.scale], 1)
 
 
 @compute.register
@@ -98,12 +128,12 @@ def experts(op: ops.Experts, state: State) -> Tensor:
 
 
 def _gated(op: ops.FeedForward, state: State, x: Tensor, index: int | slice) -> Tensor:
-    gate = _linear(state, x, op.gate, op.gate_bias, index)
-    up = _linear(state, x, op.up, op.up_bias, index)
-    return _linear(state, gate * gate.sigmoid() * up, op.down, op.down_bias, index)
+    gate = _linear(state, x, op.gate, index).clamp(max=op.gating.limit)
+    up = _linear(state, x, op.up, index).clamp(-op.gating.limit, op.gating.limit)
+    return _linear(state, gate * (op.gating.slope * gate).sigmoid() * (up + op.gating.shift), op.down, index)
 
 
-def _linear(
-    state: State, x: Tensor, weight: ops.Weight, bias: ops.Weight | None, index: int | slice = slice(None)
-) -> Tensor:
-    return x @ state.weight(weight, index).T + (state.weight(bias, index) if bias else 0.0)
+def _linear(state: State, x: Tensor, linear: Linear, index: int | slice = slice(None)) -> Tensor:
+    factor = state.weight(linear.factor)[index] if linear.factor else 1.0
+    bias = state.weight(linear.bias, index).flatten() if linear.bias else 0.0
+    return x @ state.weight(linear.matrix, index).T * factor + bias

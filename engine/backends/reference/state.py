@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 import gguf
+import numpy as np
 import torch
 from torch import Tensor
 
 from engine.backends.step import Segment
-from engine.graph.ops import Buffer, Cache, Weight
+from engine.graph.ops import Buffer, Cache
+from engine.graph.weights import Weight
 from engine.modelfile.mapping import MappedWeights
 from engine.planner.plan import Plan
 
@@ -29,7 +31,7 @@ class State:
 
     def weight(self, weight: Weight, index: int | list[int] | slice = slice(None)) -> Tensor:
         """The weight as float32, or the part of it at `index` in its first dimension."""
-        return torch.tensor(gguf.dequantize(self._weights.stored(weight)[index], weight.type))
+        return torch.tensor(gguf.dequantize(np.ascontiguousarray(weight.stored(self._weights)[index]), weight.type))
 
     def spans(self) -> Iterator[tuple[Segment, slice]]:
         """Each segment, with its rows in the buffers."""

@@ -18,9 +18,11 @@ MOEBOX_INLINE int whole_vectors(int count) { return (count + kLanes - 1) / kLane
 // Walks the pages of an Attend. Rows are padded with zeros to whole vectors.
 struct PageReader {
   const Attend& task;
-  const int key_stride = whole_vectors(task.head.key_size), value_stride = whole_vectors(task.head.value_size);
+  const bool has_values = task.head.values_offset != 0;
+  const int key_stride = whole_vectors(task.head.key_size);
+  const int value_stride = has_values ? whole_vectors(task.head.value_size) : key_stride;
   float* const keys = static_cast<float*>(task.scratch);
-  float* const values = keys + kPageTokens * key_stride;
+  float* const values = has_values ? keys + kPageTokens * key_stride : keys;
   float* const spare = values + kPageTokens * value_stride;  // the rest of the scratch
   int position = task.begin, tokens = 0;
   const u8* following = nullptr;  // the next page in memory
@@ -29,11 +31,12 @@ struct PageReader {
     position += tokens;
     if (position >= task.end) return false;
     const CachedHead& head = task.head;
-    const int index = position / kPageTokens, slot = position % kPageTokens;
+    const int slot = position % kPageTokens;
     tokens = lesser(kPageTokens - slot, task.end - position);
-    const u8* page = head.base + head.pages[index] * head.page_bytes;
-    following = position + tokens < task.end ? head.base + head.pages[index + 1] * head.page_bytes : page;
+    const u8* page = head.page(position);
+    following = position + tokens < task.end ? head.page(position + tokens) : page;
     widen_rows(page + slot * head.key_bytes, head.key_bytes, head.key_size, keys, key_stride);
+    if (!has_values) return true;
     widen_rows(page + head.values_offset + slot * head.value_bytes, head.value_bytes, head.value_size, values,
                value_stride);
     return true;
@@ -102,9 +105,10 @@ void attend_few(const Attend& task) {
   constexpr int kQueries = 2, kTokens = 4, kWidth = 4;
   PageReader page{task};
   const int key_size = task.head.key_size, value_size = task.head.value_size;
+  const int mixed_stride = whole_vectors(value_size);
   float* const queries = page.spare;
   float* const mixed = queries + task.count * page.key_stride;
-  __builtin_memset(queries, 0, sizeof(float) * task.count * (page.key_stride + page.value_stride));
+  __builtin_memset(queries, 0, sizeof(float) * task.count * (page.key_stride + mixed_stride));
   float peak[kAttendQueries], sum[kAttendQueries];
   const void* inputs[kAttendQueries];
   for (int q = 0; q < task.count; ++q) {
@@ -121,7 +125,7 @@ void attend_few(const Attend& task) {
         for (int t = 0; t < page.tokens; t += kTokens) {
           if (q == 0) {
             page.prefetch(0, task.head.key_bytes, t, kTokens);
-            page.prefetch(task.head.values_offset, task.head.value_bytes, t, kTokens);
+            if (page.has_values) page.prefetch(task.head.values_offset, task.head.value_bytes, t, kTokens);
           }
           // Rows past the page's tokens hold old numbers, whose scores are masked.
           const u8* keys = reinterpret_cast<const u8*>(page.keys + t * page.key_stride);
@@ -132,10 +136,10 @@ void attend_few(const Attend& task) {
           const int last = lesser(task.last[q + i] - page.position, page.tokens - 1);
           keep[i] = weigh_scores(scores[i], task.first[q + i] - page.position, last, peak[q + i], sum[q + i]);
         }
-        for (int d = 0; d < page.value_stride; d += kWidth * kLanes) {
-          with_count<kWidth>((page.value_stride - d) / kLanes, [&](auto width) {
+        for (int d = 0; d < mixed_stride; d += kWidth * kLanes) {
+          with_count<kWidth>((mixed_stride - d) / kLanes, [&](auto width) {
             outer_products<kCount, width.kValue>(scores[0], kPageTokens, 1, page.values + d, page.value_stride,
-                                                 page.tokens, mixed + q * page.value_stride + d, page.value_stride,
+                                                 page.tokens, mixed + q * mixed_stride + d, mixed_stride,
                                                  [&](int m, int, Floats old) { return old * keep[m]; });
           });
         }
@@ -145,7 +149,7 @@ void attend_few(const Attend& task) {
 
   for (int q = 0; q < task.count; ++q) {
     float* out = task.out + q * (value_size + 2);
-    __builtin_memcpy(out, mixed + q * page.value_stride, sizeof(float) * value_size);
+    __builtin_memcpy(out, mixed + q * mixed_stride, sizeof(float) * value_size);
     out[value_size] = peak[q], out[value_size + 1] = sum[q];
   }
 }

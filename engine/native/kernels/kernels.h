@@ -44,6 +44,7 @@ inline constexpr int kPageTokens = 32;
 inline constexpr int kAttendQueries = 64;
 
 // One cached head of one sequence. A page holds kPageTokens keys, and `values_offset` bytes on, as many values.
+// With an offset of 0, each value is the start of its key.
 struct CachedHead {
   const u8* base;
   size_t page_bytes;  // from one page to the next
@@ -52,6 +53,8 @@ struct CachedHead {
   int key_size, value_size;
   int type;
   const int* pages;
+
+  MOEBOX_INLINE const u8* page(int position) const { return base + pages[position / kPageTokens] * page_bytes; }
 };
 
 // Attention of some queries over the positions from `begin` up to `end`. For each query, `out` gets value_size + 2
@@ -72,6 +75,11 @@ MOEBOX_INLINE size_t attend_scratch(int key_size, int value_size) {
   return sizeof(float) * (kAttendQueries + kPageTokens) * (key_size + value_size + 128);
 }
 
+// g * sigmoid(slope * g) * (u + shift), with the gate g capped at the limit, and u within it either way.
+struct Gating {
+  float slope, limit, shift;
+};
+
 struct FormatKernels {
   int block_values = 0, block_bytes = 0;  // no values: there is no such format
   void (*expand)(const u8* weights, int count, float* out) = nullptr;
@@ -87,7 +95,7 @@ struct Kernels {
   void (*to_half)(const float* x, int count, u8* out);
   void (*norm)(const float* x, const float* weight, int count, float epsilon, float* out);
   void (*add)(const float* x, const float* y, float scale, int count, float* out);  // x + scale * y
-  void (*gate)(const float* gate, const float* up, int count, float* out);          // silu(gate) * up
+  void (*gate)(const float* gate, const float* up, int count, Gating, float* out);
   void (*attend)(const Attend&);
 };
 

@@ -47,10 +47,11 @@ void add(const float* x, const float* y, float scale, int count, float* out) {
   });
 }
 
-void gate(const float* gate, const float* up, int count, float* out) {
+void gate(const float* gate, const float* up, int count, Gating gating, float* out) {
   each_vector(count, [&](int i, int lanes) {
-    const Floats g = load_some(gate + i, lanes);
-    store_some(out + i, g / (1.0f + exponential(-g)) * load_some(up + i, lanes), lanes);
+    const Floats limit = splat(gating.limit), g = lesser(load_some(gate + i, lanes), limit);
+    const Floats u = greater(lesser(load_some(up + i, lanes), limit), -limit);
+    store_some(out + i, g / (1.0f + exponential(-gating.slope * g)) * (u + gating.shift), lanes);
   });
 }
 

@@ -25,17 +25,15 @@ struct Buffer {
   float* row(int index) const { return data + static_cast<size_t>(index) * width; }
 };
 
-// One matrix in its stored form, or a stack of them, with a float32 bias for each row if it has one.
+// A stack of matrices in their stored form. Each may have a factor for its products, and a bias for each row.
 struct Matrix {
   const u8* data;
   int type;
   int stack, rows, columns;
-  size_t row_bytes;
-  const float* bias;
+  size_t row_bytes, matrix_bytes = 0;
+  const float *factors = nullptr, *bias = nullptr;
 
-  const u8* row(int index, int matrix = 0) const {
-    return data + (static_cast<size_t>(matrix) * rows + index) * row_bytes;
-  }
+  const u8* row(int index, int matrix = 0) const { return data + matrix * matrix_bytes + index * row_bytes; }
 };
 
 struct Segment {
@@ -86,12 +84,12 @@ struct Context {
     return Scratch(own_memory.subspan(thread * size, size));
   }
 
-  // Calls body(row) for each row. A few rows stay on this thread, since waking the pool would cost more.
+  // Calls body(row, thread) for each row. A few rows stay on this thread, since waking the pool would cost more.
   template <class Body>
   void each_row(int rows, const Body& body) const {
     constexpr int kRows = 8;
-    pool.run(divide_up(rows, kRows), [&](int task, int) {
-      for (int row = task * kRows; row < std::min(rows, (task + 1) * kRows); ++row) body(row);
+    pool.run(divide_up(rows, kRows), [&](int task, int thread) {
+      for (int row = task * kRows; row < std::min(rows, (task + 1) * kRows); ++row) body(row, thread);
     });
   }
 };

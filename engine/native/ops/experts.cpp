@@ -54,7 +54,7 @@ void project_up(const Experts& op, const Context& c, const Pairs& pairs, const I
                            op.gate.row(after % chunks * step, pairs.batches[after / chunks].matrix));
     for (int t = 0; t < batch.count; ++t) {
       const size_t pair = batch.first + t;
-      c.kernels.gate(gate[t], up[t], rows, hidden.spans ? up[t] : hidden.floats + pair * hidden.width + row);
+      c.kernels.gate(gate[t], up[t], rows, op.gating, hidden.spans ? up[t] : hidden.floats + pair * hidden.width + row);
       if (hidden.spans) hidden.round(c.kernels, up[t], pair, row, rows);
     }
   });

@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "ops/context.h"
+#include "ops/paged.h"
 
 namespace moebox {
 
@@ -27,6 +28,7 @@ struct Norm {
 struct Add {
   Buffer out, x, y;
   float scale;
+  std::optional<Buffer> gate;
 };
 
 struct Angles {
@@ -53,26 +55,36 @@ struct Matmuls {
   std::vector<Projection> projections;
 };
 
-// [page][head][the keys of kPageTokens tokens, then their values]
-struct Cache {
-  u8* data;
-  int type, group, heads, key_size, value_size;
-};
-
 struct Attention {
   Buffer out, q, k, v;
   Cache cache;
+  float scale;
+  int window;
+  std::vector<float> sinks;
+};
+
+struct LatentAttention {
+  Buffer out, q, latent, k_rotated;
+  Cache cache;
+  Matrix key, value;
+  bool key_absorbs;
   float scale;
 };
 
 struct Route {
   Buffer out, logits;
+  bool sigmoid;
+  std::vector<float> bias;
+  int groups, kept_groups, group_leaders;
+  bool normalise;
+  float scale;
 };
 
 // Without routing, a FeedForward.
 struct Experts {
   Buffer out, x;
   Matrix gate, up, down;
+  Gating gating;
   std::optional<Buffer> routing;
 };
 
@@ -84,9 +96,10 @@ void run(const Angles&, Context);
 void run(const Rope&, Context);
 void run(const Matmuls&, Context);
 void run(const Attention&, Context);
+void run(const LatentAttention&, Context);
 void run(const Route&, Context);
 void run(const Experts&, Context);
 
-using Op = std::variant<Embed, Select, Norm, Add, Angles, Rope, Matmuls, Attention, Route, Experts>;
+using Op = std::variant<Embed, Select, Norm, Add, Angles, Rope, Matmuls, Attention, LatentAttention, Route, Experts>;
 
 }  // namespace moebox

@@ -15,13 +15,14 @@ inline bool takes_spans(const Kernels& kernels, const Matrix& matrix) {
 struct Inputs {
   int width;
   float* floats = nullptr;
+  size_t stride = width;  // from one row of floats to the next
   Span* spans = nullptr;
 
   size_t spans_in_row() const { return divide_up(width, kSpan); }
 
   const void* row(int index, bool as_spans) const {
     if (as_spans) return spans + index * spans_in_row();
-    return floats + static_cast<size_t>(index) * width;
+    return floats + index * stride;
   }
 
   // Rounds `count` values into a row, from its column `first` on. Both are whole groups.
@@ -39,7 +40,7 @@ inline Inputs prepare(Context& c, const Buffer& x, bool as_spans) {
   Inputs inputs{x.width, x.data};
   if (as_spans) {
     inputs.spans = c.shared.take<Span>(c.step.rows(x) * inputs.spans_in_row());
-    c.each_row(c.step.rows(x), [&](int row) { inputs.round(c.kernels, x.row(row), row, 0, x.width); });
+    c.each_row(c.step.rows(x), [&](int row, int) { inputs.round(c.kernels, x.row(row), row, 0, x.width); });
   }
   return inputs;
 }
@@ -73,7 +74,7 @@ class Multiplier {
         out_(own.take<float[kProductRows]>(kProductTokens)),
         scratch_(own.take<u8>(kProductScratch)) {}
 
-  // Multiplies rows from `row` on by the input at input_row(i) for each i of the batch, and adds the bias.
+  // Multiplies rows from `row` on by the input at input_row(i) for each i of the batch, with factor and bias.
   template <class InputRow>
   Results operator()(const Matrix& matrix, const Batch& batch, int row, int rows, const Inputs& inputs,
                      const InputRow& input_row, const u8* next) const {
@@ -82,6 +83,11 @@ class Multiplier {
     for (int t = 0; t < batch.count; ++t) pointers[t] = inputs.row(input_row(batch.first + t), as_spans);
     kernels_.formats[matrix.type].multiply({matrix.row(row, batch.matrix), matrix.row_bytes, rows, matrix.columns,
                                             pointers, batch.count, out_, next, scratch_});
+    if (matrix.factors) {
+      for (int t = 0; t < batch.count; ++t) {
+        for (int i = 0; i < rows; ++i) out_[t][i] *= matrix.factors[batch.matrix];
+      }
+    }
     if (matrix.bias) {
       const float* bias = matrix.bias + static_cast<size_t>(batch.matrix) * matrix.rows + row;
       for (int t = 0; t < batch.count; ++t) kernels_.add(out_[t], bias, 1, rows, out_[t]);

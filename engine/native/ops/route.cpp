@@ -4,26 +4,69 @@
 #include "ops/ops.h"
 
 namespace moebox {
+namespace {
+
+// The indices of the `wanted` largest of `count` numbers, largest first. Whatever those are, the indices are distinct.
+void find_largest(const float* numbers, int count, int wanted, int* indices) {
+  for (int index = 0; index < count; ++index) {
+    int slot = std::min(index, wanted);
+    for (; slot > 0 && numbers[index] > numbers[indices[slot - 1]]; --slot) {
+      if (slot < wanted) indices[slot] = indices[slot - 1];
+    }
+    if (slot < wanted) indices[slot] = index;
+  }
+}
+
+void score(const Route& op, const float* logits, float* scores) {
+  const int count = op.logits.width;
+  if (op.sigmoid) {
+    for (int i = 0; i < count; ++i) scores[i] = 1 / (1 + std::exp(-logits[i]));
+    return;
+  }
+  const float peak = *std::max_element(logits, logits + count);
+  float sum = 0;
+  for (int i = 0; i < count; ++i) sum += scores[i] = std::exp(logits[i] - peak);
+  for (int i = 0; i < count; ++i) scores[i] /= sum;
+}
+
+void rule_out_groups(const Route& op, float* ranks, Scratch own) {
+  const int size = op.logits.width / op.groups;
+  float* const group_ranks = own.take<float>(op.groups);
+  int* const order = own.take<int>(std::max(op.groups, op.group_leaders));
+  for (int group = 0; group < op.groups; ++group) {
+    find_largest(ranks + group * size, size, op.group_leaders, order);
+    group_ranks[group] = 0;
+    for (int i = 0; i < op.group_leaders; ++i) group_ranks[group] += ranks[group * size + order[i]];
+  }
+  find_largest(group_ranks, op.groups, op.groups, order);
+  for (int i = op.kept_groups; i < op.groups; ++i) std::fill_n(ranks + order[i] * size, size, -INFINITY);
+}
+
+}  // namespace
 
 void run(const Route& op, Context c) {
-  const int active = op.out.width / 2;
-  c.each_row(c.step.rows(op.out), [&](int row) {
+  const int count = op.logits.width, active = op.out.width / 2;
+  c.each_row(c.step.rows(op.out), [&](int row, int thread) {
+    Scratch own = c.own(thread);
+    float *const scores = own.take<float>(count), *const ranks = own.take<float>(count);
+    int* const chosen = own.take<int>(active);
     const float* logits = op.logits.row(row);
-    float *chosen = op.out.row(row), *weights = chosen + active;
-    // An insertion sort of the best so far. Whatever the logits are, it picks distinct experts that exist.
-    float poison = 0;  // NaN if any logit is not finite, so that the fault reaches the output
-    for (int expert = 0; expert < op.logits.width; ++expert) {
-      poison += logits[expert] * 0;
-      int slot = std::min(expert, active);
-      for (; slot > 0 && logits[expert] > weights[slot - 1]; --slot) {
-        if (slot < active) chosen[slot] = chosen[slot - 1], weights[slot] = weights[slot - 1];
-      }
-      if (slot < active) chosen[slot] = static_cast<float>(expert), weights[slot] = logits[expert];
+    score(op, logits, scores);
+    float poison = 0;  // NaN if any number is not finite, so that the fault reaches the output
+    for (int i = 0; i < count; ++i) {
+      ranks[i] = op.bias.empty() ? scores[i] : scores[i] + op.bias[i];
+      poison += (logits[i] + ranks[i]) * 0;
     }
-    const float peak = weights[0];
-    float sum = poison;
-    for (int slot = 0; slot < active; ++slot) sum += weights[slot] = std::exp(weights[slot] - peak);
-    for (int slot = 0; slot < active; ++slot) weights[slot] /= sum;
+    if (op.kept_groups < op.groups) rule_out_groups(op, ranks, own);
+    find_largest(ranks, count, active, chosen);
+
+    float sum = 1e-20f;
+    for (int slot = 0; slot < active; ++slot) sum += scores[chosen[slot]];
+    float* out = op.out.row(row);
+    for (int slot = 0; slot < active; ++slot) {
+      out[slot] = static_cast<float>(chosen[slot]);
+      out[active + slot] = scores[chosen[slot]] / (op.normalise ? sum : 1) * op.scale + poison;
+    }
   });
 }
 

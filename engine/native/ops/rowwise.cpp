@@ -6,7 +6,7 @@
 namespace moebox {
 
 void run(const Embed& op, Context c) {
-  c.each_row(c.step.rows(op.out), [&](int row) {
+  c.each_row(c.step.rows(op.out), [&](int row, int) {
     float* out = op.out.row(row);
     c.kernels.formats[op.table.type].expand(op.table.row(c.step.tokens[row]), op.out.width, out);
     for (int i = 0; i < op.out.width; ++i) out[i] *= op.scale;
@@ -15,12 +15,12 @@ void run(const Embed& op, Context c) {
 
 void run(const Select& op, Context c) {
   c.each_row(c.step.rows(op.out),
-             [&](int row) { std::copy_n(op.x.row(c.step.output_rows[row]), op.x.width, op.out.row(row)); });
+             [&](int row, int) { std::copy_n(op.x.row(c.step.output_rows[row]), op.x.width, op.out.row(row)); });
 }
 
 void run(const Norm& op, Context c) {
   const int size = static_cast<int>(op.weight.size());
-  c.each_row(c.step.rows(op.out), [&](int row) {
+  c.each_row(c.step.rows(op.out), [&](int row, int) {
     for (int at = 0; at < op.x.width; at += size) {
       c.kernels.norm(op.x.row(row) + at, op.weight.data(), size, op.epsilon, op.out.row(row) + at);
     }
@@ -28,13 +28,15 @@ void run(const Norm& op, Context c) {
 }
 
 void run(const Add& op, Context c) {
-  c.each_row(c.step.rows(op.out),
-             [&](int row) { c.kernels.add(op.x.row(row), op.y.row(row), op.scale, op.out.width, op.out.row(row)); });
+  c.each_row(c.step.rows(op.out), [&](int row, int) {
+    const float scale = op.gate ? op.scale / (1 + std::exp(-*op.gate->row(row))) : op.scale;
+    c.kernels.add(op.x.row(row), op.y.row(row), scale, op.out.width, op.out.row(row));
+  });
 }
 
 void run(const Angles& op, Context c) {
   const size_t pairs = op.frequencies.size();
-  c.each_row(c.step.rows(op.out), [&](int row) {
+  c.each_row(c.step.rows(op.out), [&](int row, int) {
     float* out = op.out.row(row);
     for (size_t i = 0; i < pairs; ++i) {
       const float radians = static_cast<float>(c.step.positions[row]) * op.frequencies[i];
@@ -59,7 +61,7 @@ void rotate(const float* __restrict x, int partner, const float* __restrict angl
 
 void run(const Rope& op, Context c) {
   const int pairs = op.angles.width / 2;
-  c.each_row(c.step.rows(op.out), [&](int row) {
+  c.each_row(c.step.rows(op.out), [&](int row, int) {
     const float *x = op.x.row(row), *angles = op.angles.row(row);
     float* out = op.out.row(row);
     if (op.angles.width < op.head_size) std::copy_n(x, op.x.width, out);

@@ -1,8 +1,11 @@
 // Kernels for x86-64 with AVX2, FMA and F16C.
 #define MOEBOX_AVX2
 
+#include "kernels/avx2/codebooks.h"
+#include "kernels/avx2/grids.h"
 #include "kernels/avx2/kquants.h"
 #include "kernels/avx2/legacy.h"
+#include "kernels/avx2/ternary.h"
 #include "kernels/avx2/tile.h"
 #include "kernels/table.h"
 

@@ -74,7 +74,7 @@ void multiply_by_rows(const Product& p) {
       const u8* ahead = (past_end < 0 ? end : p.next) + past_end;
       MOEBOX_UNROLL for (int at = 0; at < kSpanBytes<F>; at += kCacheLine) __builtin_prefetch(ahead + at);
       u8 spare[kSpanBytes<F>];
-      dot_span<Unpack<F>>(whole_span<F>(source, p.columns - column, spare), inputs, index, sums);
+      dot_span<Unpack<F>>(whole_span<F>(source, end, spare), inputs, index, sums);
     }
     MOEBOX_UNROLL for (int t = 0; t < Tokens; ++t) p.out[t][row] = total(sums[t]);
   }

@@ -6,6 +6,33 @@
 namespace moebox {
 namespace {
 
+MOEBOX_INLINE __m256i bit_pairs(const u8* source, int group, int to = 0) {
+  return bit_field(bytes(source + group / 4 * 32), group % 4 * 2, 2, to);
+}
+
+template <>
+struct Unpack<Q2_K> : Codes<3, 2> {
+  static MOEBOX_INLINE Scales scales(const u8* span) {
+    const __m256i pairs = _mm256_cvtepu16_epi32(read<__m128i>(span));
+    auto field = [&](int bit) { return to_floats(_mm256_srli_epi32(pairs, bit) & _mm256_set1_epi32(15)); };
+    const __m256 d = half_in_all(span + 80), dmin = half_in_all(span + 82);
+    return {{d * field(0), d * field(8)}, {dmin * field(4), dmin * field(12)}};
+  }
+  static MOEBOX_INLINE __m256i codes(const u8* span, int group) { return bit_pairs(span + 16, group); }
+};
+
+template <>
+struct Unpack<Q3_K> : Codes<7, 2> {
+  static MOEBOX_INLINE Scales scales(const u8* span) {
+    auto four = [&](int quarter) { return static_cast<int>(Q3_K::four_scales(span, quarter)); };
+    const __m128i sixteen = _mm_sub_epi8(_mm_setr_epi32(four(0), four(1), four(2), four(3)), _mm_set1_epi8(32));
+    return with_offset(4, half_in_all(span + 108), sixteen);
+  }
+  static MOEBOX_INLINE __m256i codes(const u8* span, int group) {
+    return bit_pairs(span + 32, group) | bit_field(bytes(span), group, 1, 2);
+  }
+};
+
 template <>
 struct Unpack<Q4_K> : Codes<15, 1> {
   static MOEBOX_INLINE Scales scales(const u8* span) {
@@ -33,7 +60,7 @@ struct Unpack<Q6_K> : Codes<63, 2> {
   }
   static MOEBOX_INLINE __m256i codes(const u8* span, int group) {
     return bit_field(bytes(span + group / 4 * 64 + group % 2 * 32), group / 2 % 2 * 4, 4) |
-           bit_field(bytes(span + 128 + group / 4 * 32), group % 4 * 2, 2, 4);
+           bit_pairs(span + 128, group, 4);
   }
 };
 

@@ -42,13 +42,13 @@ MOEBOX_INLINE void transpose(const __m256i* in, int stride, Emit emit) {
 
 // Unpacks one span of up to eight rows into one side of a tile's groups. Missing rows repeat the last.
 template <class F>
-void unpack_span(const u8* weights, size_t row_bytes, int rows, int columns, TileGroup* groups, int side) {
+void unpack_span(const u8* weights, size_t row_bytes, int rows, const u8* end, TileGroup* groups, int side) {
   using U = Unpack<F>;
   constexpr int kScale = kSpanGroups, kMin = kScale + 2, kStride = kMin + 2;
   __m256i by_row[8][kStride];
   for (int row = 0; row < 8; ++row) {
     u8 spare[kSpanBytes<F>];
-    const u8* span = whole_span<F>(weights + lesser(row, rows - 1) * row_bytes, columns, spare);
+    const u8* span = whole_span<F>(weights + lesser(row, rows - 1) * row_bytes, end, spare);
     MOEBOX_UNROLL for (int g = 0; g < kSpanGroups; ++g) by_row[row][g] = U::codes(span, g);
     const Scales scales = U::scales(span);
     MOEBOX_UNROLL for (int s = 0; s < U::kScales; ++s) {
@@ -145,7 +145,7 @@ void multiply_by_tiles(const Product& p) {
         const int first = lesser(row + 8 * side, p.rows - 1);
         for (int span = 0; span * kSpan < columns; ++span) {
           unpack_span<F>(top + first * p.row_bytes + span * kSpanBytes<F>, p.row_bytes, p.rows - first,
-                         columns - span * kSpan, tile + span * kSpanGroups, side);
+                         p.weights + p.rows * p.row_bytes, tile + span * kSpanGroups, side);
         }
       }
 

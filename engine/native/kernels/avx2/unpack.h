@@ -37,7 +37,7 @@ MOEBOX_INLINE __m256i bytes(const void* source) { return read<__m256i>(source); 
 MOEBOX_INLINE __m256i all_bytes(int value) { return _mm256_set1_epi8(static_cast<char>(value)); }
 MOEBOX_INLINE __m256 to_floats(__m256i integers) { return _mm256_cvtepi32_ps(integers); }
 MOEBOX_INLINE __m256 half_in_all(const u8* source) { return _mm256_cvtph_ps(_mm_set1_epi16(read<short>(source))); }
-MOEBOX_INLINE __m256i spread_bytes(unsigned long long eight) { return _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(eight)); }
+MOEBOX_INLINE __m256i spread_bytes(u64 eight) { return _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(eight)); }
 
 // In each byte, the `count` bits from bit `from`, moved to bit `to`.
 MOEBOX_INLINE __m256i bit_field(__m256i packed, int from, int count, int to = 0) {
@@ -64,9 +64,9 @@ MOEBOX_INLINE __m256i bits_to_bytes(u32 bits) {
 
 // One half from each of eight blocks.
 MOEBOX_INLINE __m256 halves_of_blocks(const u8* first, int block_bytes) {
-  unsigned long long packed[2] = {};  // gathered in the scalar units, which are otherwise idle
+  u64 packed[2] = {};  // gathered in the scalar units, which are otherwise idle
   MOEBOX_UNROLL for (int i = 0; i < 8; ++i) {
-    packed[i / 4] |= static_cast<unsigned long long>(read<u16>(first + i * block_bytes)) << 16 * (i % 4);
+    packed[i / 4] |= static_cast<u64>(read<u16>(first + i * block_bytes)) << 16 * (i % 4);
   }
   return _mm256_cvtph_ps(_mm_set_epi64x(packed[1], packed[0]));
 }
@@ -83,14 +83,22 @@ MOEBOX_INLINE Scales with_offset(float offset, __m256 d, __m128i sixteen) {
                      d * to_floats(_mm256_srai_epi32(pairs, 8)));
 }
 
-// The span at `source`, of which only `columns` weights are in the row. A short one is padded with zeros in `spare`.
+// A byte for each group, from a function of its number.
+template <class Byte>
+MOEBOX_INLINE __m256i byte_of_groups(Byte byte) {
+  u64 packed = 0;
+  MOEBOX_UNROLL for (int g = 0; g < kSpanGroups; ++g) packed |= static_cast<u64>(byte(g)) << 8 * g;
+  return spread_bytes(packed);
+}
+
+// A row's last span may be short. It then runs on into the next row, whose blocks meet only activations of zero; but
+// at the `end` of the weights it is copied to `spare` and padded.
 template <class F>
-MOEBOX_INLINE const u8* whole_span(const u8* source, int columns, u8 (&spare)[kSpanBytes<F>]) {
-  if (F::kValues == kSpan || columns >= kSpan) return source;
+MOEBOX_INLINE const u8* whole_span(const u8* source, const u8* end, u8 (&spare)[kSpanBytes<F>]) {
+  if (F::kValues == kSpan || end - source >= kSpanBytes<F>) [[likely]]
+    return source;
   __builtin_memset(spare, 0, sizeof spare);
-  for (int at = 0; at < columns / F::kValues * F::kBytes; at += F::kBytes) {
-    __builtin_memcpy(spare + at, source + at, F::kBytes);
-  }
+  for (int at = 0; at < end - source; at += F::kBytes) __builtin_memcpy(spare + at, source + at, F::kBytes);
   return spare;
 }
 

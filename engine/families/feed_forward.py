@@ -1,0 +1,81 @@
+"""The feed-forward blocks that families share: dense, and routed to experts."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gguf import ExpertGatingFuncType
+
+from engine.graph.builder import Builder
+from engine.graph.ops import SWIGLU, Buffer, Experts, FeedForward, Gating, Groups, Route
+from engine.graph.weights import Linear
+
+Scoring = Literal["softmax", "sigmoid"]
+SCORINGS: dict[int, Scoring] = {ExpertGatingFuncType.SOFTMAX: "softmax", ExpertGatingFuncType.SIGMOID: "sigmoid"}
+MAX_EXPERTS = 1 << 14
+
+
+@dataclass(frozen=True)
+class Router:
+    count: int
+    active: int
+    scoring: Scoring
+    groups: Groups
+    normalise: bool
+    scale: float
+
+
+def read_router(
+    net: Builder, *, scoring: Scoring = "softmax", normalise: bool = True, groups: tuple[int, int] = (1, 1)
+) -> Router:
+    """The arguments are the family's own ways, for a file that lacks the keys. `groups` is how many, and how many kept."""
+    keys = net.keys
+    count = keys.integer("expert_count", least=1, most=MAX_EXPERTS)
+    active = keys.integer("expert_used_count", least=1, most=count)
+    scoring = SCORINGS.get(keys.integer("expert_gating_func", 0, most=max(SCORINGS)), scoring)
+    group_count = keys.integer("expert_group_count", groups[0], most=count) or 1
+    kept = keys.integer("expert_group_used_count", groups[1], most=group_count) if group_count > 1 else 1
+    leaders = 2 if scoring == "sigmoid" and kept < group_count else 1  # as DeepSeek-V3 does, and V2
+    size = count // group_count
+    if count % group_count or size < leaders or kept * size < active:
+        raise keys.invalid(
+            "expert_group_count", f"is {group_count}, and {kept} such groups cannot give {active} experts"
+        )
+    scale = keys.number("expert_weights_scale", 0.0) or 1.0
+    normalise = keys.flag("expert_weights_norm", normalise)
+    return Router(count, active, scoring, Groups(group_count, kept, leaders), normalise, scale)
+
+
+def feed_forward(net: Builder, x: Buffer, suffix: str = "") -> Buffer:
+    return net.emit(FeedForward, net.hidden, x=x, gating=SWIGLU, **_projections(net, suffix))
+
+
+def experts(net: Builder, x: Buffer, router: Router, gating: Gating = SWIGLU) -> Buffer:
+    """The routed experts, plus the shared one if the layer has it."""
+    routing = net.emit(
+        Route,
+        2 * router.active,
+        logits=net.project("ffn_gate_inp", x, router.count),
+        scoring=router.scoring,
+        bias=net.optional("exp_probs_b.bias", router.count),
+        groups=router.groups,
+        normalise=router.normalise,
+        scale=router.scale,
+    )
+    routed = net.emit(
+        Experts, net.hidden, x=x, routing=routing, gating=gating, **_projections(net, "_exps", router.count)
+    )
+    if not net.has("ffn_down_shexp.weight") and not net.keys.integer("expert_shared_count", 0):
+        return routed
+    gate = net.project("ffn_gate_inp_shexp", x, 1) if net.has("ffn_gate_inp_shexp.weight") else None
+    return net.add(routed, feed_forward(net, x, "_shexp"), gate=gate)
+
+
+def _projections(net: Builder, suffix: str, *stack: int) -> dict[str, Linear]:
+    # The width comes from the shape, since the header's key is wrong in some published files.
+    down = net.linear(f"ffn_down{suffix}", *stack, net.hidden, None)
+    width = down.matrix.shape[-1]
+    if net.has(f"ffn_gate_up{suffix}.weight"):
+        fused = net.linear(f"ffn_gate_up{suffix}", *stack, 2 * width, net.hidden)
+        return {"gate": fused.part(0, width), "up": fused.part(width, 2 * width), "down": down}
+    gate, up = (net.linear(f"ffn_{role}{suffix}", *stack, width, net.hidden) for role in ("gate", "up"))
+    return {"gate": gate, "up": up, "down": down}

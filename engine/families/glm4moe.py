@@ -1,0 +1,20 @@
+"""GLM-4.5 and later, and Air: RoPE on a part of each head, a few dense layers, then experts with a shared one."""
+
+from engine.families.blocks import attention, output_head, read_heads
+from engine.families.feed_forward import experts, feed_forward, read_router
+from engine.families.rope import rotary
+from engine.graph.builder import Builder
+
+
+def forward(net: Builder) -> None:
+    heads = read_heads(net)
+    rope = rotary(net, heads.key_size, interleaved=False)
+    router = read_router(net, scoring="sigmoid", normalise=False)
+    dense_layers = net.keys.integer("leading_dense_block_count", 0)
+
+    x = net.embed()
+    for layer in net.layers():
+        x = net.add(x, attention(net, net.norm("attn_norm", x), heads, rope))
+        normed = net.norm("post_attention_norm", x)
+        x = net.add(x, feed_forward(net, normed) if layer < dense_layers else experts(net, normed, router))
+    output_head(net, x)

@@ -1,0 +1,25 @@
+"""gpt-oss: attention with sinks, through a window in every other layer, and experts with biases and a capped gate."""
+
+from engine.families.blocks import attention, output_head, read_heads
+from engine.families.feed_forward import experts, read_router
+from engine.families.rope import rotary
+from engine.graph.builder import Builder
+from engine.graph.ops import Gating
+
+GATING = Gating(slope=1.702, limit=7.0, shift=1.0)
+
+
+def forward(net: Builder) -> None:
+    heads = read_heads(net)
+    rope = rotary(net, heads.key_size, interleaved=False, whole_bounds=False)
+    router = read_router(net)
+    window = net.keys.integer("attention.sliding_window", least=1)
+    period = net.keys.integer("attention.sliding_window_pattern", 2, least=1)  # the last layer of each sees all
+
+    x = net.embed()
+    for layer in net.layers():
+        net.require("attn_sinks.weight", "attn_output.bias", "ffn_gate_inp.bias", "ffn_down_exps.bias")
+        normed = net.norm("attn_norm", x)
+        x = net.add(x, attention(net, normed, heads, rope, window=window if (layer + 1) % period else None))
+        x = net.add(x, experts(net, net.norm("post_attention_norm", x), router, GATING))
+    output_head(net, x)

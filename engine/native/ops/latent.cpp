@@ -1,0 +1,188 @@
+// Latent attention. The cache holds one short vector a token, from which each head's key and value follow by a matrix.
+//
+// A few queries absorb those matrices and attend to the cache as it is. Many queries make it cheaper to expand the
+// cache into keys and values, a tile of the context at a time.
+#include <memory>
+
+#include "formats/floats.h"
+#include "ops/ops.h"
+#include "ops/products.h"
+
+namespace moebox {
+namespace {
+
+constexpr int kAbsorbedTokens = 32;  // in one pass, which bounds the scratch
+constexpr int kTileTokens = 4 * kPageTokens;
+
+struct Sizes {
+  int heads, rank, rotated, plain, value;
+
+  explicit Sizes(const LatentAttention& op)
+      : heads(op.value.stack),
+        rank(op.latent.width),
+        rotated(op.k_rotated.width),
+        plain(op.q.width / heads - rotated),
+        value(op.value.rows) {}
+
+  int key() const { return plain + rotated; }
+  int cached() const { return rank + rotated; }
+
+  // By the count of multiplications for one head.
+  bool favour_expanding(const Segment& segment) const {
+    const double queries = segment.count(), seen = segment.start + queries / 2, matrices = 1.0 * rank * (plain + value);
+    return queries * seen * (cached() + rank - key() - value) > segment.start * matrices && queries > kAbsorbedTokens;
+  }
+};
+
+// One head's matrix times `count` rows of floats, written to out_row(0), out_row(1), ...
+template <class OutRow>
+void project(const Kernels& kernels, Scratch own, const Matrix& matrix, int head, Inputs inputs, int count,
+             const OutRow& out_row) {
+  if (takes_spans(kernels, matrix)) {
+    inputs.spans = own.take<Span>(count * inputs.spans_in_row());
+    for (int t = 0; t < count; ++t) inputs.round(kernels, inputs.floats + t * inputs.stride, t, 0, inputs.width);
+  }
+  const Multiplier multiply(kernels, own);
+  for (int row = 0; row < matrix.rows; row += kProductRows) {
+    const int rows = std::min(kProductRows, matrix.rows - row);
+    const auto results =
+        multiply(matrix, {head, 0, count}, row, rows, inputs, std::identity{}, matrix.row(row + rows, head));
+    for (int t = 0; t < count; ++t) std::copy_n(results[t], rows, out_row(t) + row);
+  }
+}
+
+// Writes one head's queries in the cache's own terms.
+void absorb(const LatentAttention& op, const Kernels& kernels, Scratch own, int head, std::span<const int> rows,
+            const Buffer& absorbed) {
+  const Sizes size(op);
+  const int count = static_cast<int>(rows.size());
+  auto out_row = [&](int t) { return absorbed.row(t) + head * size.cached(); };
+  float* const plain = own.take<float>(count * size.plain);
+  for (int t = 0; t < count; ++t) {
+    const float* q = op.q.row(rows[t]) + head * size.key();
+    std::copy_n(q, size.plain, plain + t * size.plain);
+    std::copy_n(q + size.plain, size.rotated, out_row(t) + size.rank);
+  }
+  if (op.key_absorbs) return project(kernels, own, op.key, head, {size.plain, plain}, count, out_row);
+
+  float* const weights = own.take<float>(size.rank);
+  for (int t = 0; t < count; ++t) std::fill_n(out_row(t), size.rank, 0.0f);
+  for (int row = 0; row < size.plain; ++row) {
+    kernels.formats[op.key.type].expand(op.key.row(row, head), size.rank, weights);
+    for (int t = 0; t < count; ++t)
+      kernels.add(out_row(t), weights, plain[t * size.plain + row], size.rank, out_row(t));
+  }
+}
+
+// `rows` are the step's rows of the runs' tokens, which the runs number from 0.
+void attend_absorbed(const LatentAttention& op, std::span<const Run> runs, std::span<const int> rows, Context c) {
+  const Sizes size(op);
+  auto take = [&](int width) { return Buffer{c.shared.take<float>(rows.size() * width), width, false}; };
+  const Buffer absorbed = take(size.heads * size.cached()), mixed = take(size.heads * size.rank);
+  c.pool.run(size.heads, [&](int head, int thread) { absorb(op, c.kernels, c.own(thread), head, rows, absorbed); });
+  attend({mixed, absorbed, op.cache, size.rank, op.scale, 0, nullptr}, runs, c);
+  c.pool.run(size.heads, [&](int head, int thread) {
+    const Inputs inputs{size.rank, mixed.data + head * size.rank, static_cast<size_t>(mixed.width)};
+    project(c.kernels, c.own(thread), op.value, head, inputs, static_cast<int>(rows.size()),
+            [&](int t) { return op.out.row(rows[t]) + head * size.value; });
+  });
+}
+
+// The matrix that makes one head's keys, as a stack of one. Stored for absorbing, it is widened and transposed.
+Matrix key_matrix(const LatentAttention& op, const Kernels& kernels, int head, Scratch& own) {
+  const Sizes size(op);
+  Matrix matrix = op.key;
+  matrix.data = op.key.row(0, head);
+  if (!op.key_absorbs) return matrix;
+  float *const widened = own.take<float>(size.plain * size.rank), *const column = own.take<float>(size.plain);
+  for (int row = 0; row < size.rank; ++row) {
+    kernels.formats[op.key.type].expand(matrix.row(row), size.plain, column);
+    for (int i = 0; i < size.plain; ++i) widened[i * size.rank + row] = column[i];
+  }
+  return {reinterpret_cast<const u8*>(widened), F32::kType, 1, size.plain, size.rank, size.rank * sizeof(float)};
+}
+
+void attend_expanded(const LatentAttention& op, const Kernels& kernels, Scratch own, const Segment& segment, int head) {
+  const Sizes size(op);
+  const CachedHead cached = cached_head(kernels, op.cache, segment, 0);
+  const Matrix to_keys = key_matrix(op, kernels, head, own);
+  float* const latents = own.take<float>(kTileTokens * size.cached());
+  float* const results = own.take<float>(kAttendQueries * (size.value + 2));
+  u8* const attend_memory = own.take<u8>(attend_scratch(size.key(), size.value));
+
+  // The tile is a small cache of its own, with its pages in order.
+  static const Segment whole_tile{{}, 0, {{0, 1, 2, 3}}, 0};
+  const int page_floats = kPageTokens * (size.key() + size.value);
+  float* const tile = own.take<float>(kTileTokens / kPageTokens * page_floats);
+  const Cache tile_cache{reinterpret_cast<u8*>(tile), F32::kType, 0, 1, size.key(), size.value};
+  auto key = [&](int t) { return tile + t / kPageTokens * page_floats + t % kPageTokens * size.key(); };
+  auto value = [&](int t) {
+    return key(t - t % kPageTokens) + kPageTokens * size.key() + t % kPageTokens * size.value;
+  };
+
+  auto out = [&](int t) { return op.out.row(segment.first_row + t) + head * size.value; };
+  RunningSoftmax* const softmaxes = own.take<RunningSoftmax>(segment.count());
+  std::uninitialized_default_construct_n(softmaxes, segment.count());
+  for (int t = 0; t < segment.count(); ++t) std::fill_n(out(t), size.value, 0.0f);
+
+  for (int begin = 0; begin < segment.start + segment.count(); begin += kTileTokens) {
+    const int length = std::min(kTileTokens, segment.start + segment.count() - begin);
+    for (int t = 0; t < length; ++t) {
+      float* latent = latents + t * size.cached();
+      const u8* stored = cached.page(begin + t) + t % kPageTokens * cached.key_bytes;
+      kernels.formats[cached.type].expand(stored, size.cached(), latent);
+      std::copy_n(latent + size.rank, size.rotated, key(t) + size.plain);
+    }
+    const Inputs inputs{size.rank, latents, static_cast<size_t>(size.cached())};
+    project(kernels, own, to_keys, 0, inputs, length, key);
+    project(kernels, own, op.value, head, inputs, length, value);
+
+    for (int from = std::max(0, begin - segment.start); from < segment.count(); from += kAttendQueries) {
+      const int count = std::min(kAttendQueries, segment.count() - from);
+      const float* queries[kAttendQueries];
+      int first[kAttendQueries] = {}, last[kAttendQueries];
+      for (int i = 0; i < count; ++i) {
+        queries[i] = op.q.row(segment.first_row + from + i) + head * size.key();
+        last[i] = segment.start + from + i - begin;
+      }
+      kernels.attend({cached_head(kernels, tile_cache, whole_tile, 0), 0, length, count, queries, first, last, op.scale,
+                      results, attend_memory});
+      for (int i = 0; i < count; ++i) {
+        softmaxes[from + i].add(kernels, results + i * (size.value + 2), size.value, out(from + i));
+      }
+    }
+  }
+  for (int t = 0; t < segment.count(); ++t) softmaxes[t].finish(size.value, out(t));
+}
+
+}  // namespace
+
+void run(const LatentAttention& op, Context c) {
+  const Sizes size(op);
+  remember(c, op.cache, op.latent, Part::kKeys);
+  remember(c, op.cache, op.k_rotated, Part::kKeys, size.rank);
+
+  Run runs[kAbsorbedTokens];
+  int rows[kAbsorbedTokens];
+  size_t run_count = 0, row_count = 0;
+  auto flush = [&] {
+    if (row_count) attend_absorbed(op, {runs, run_count}, {rows, row_count}, c);
+    run_count = row_count = 0;
+  };
+  for (const Segment& segment : c.step.segments) {
+    if (size.favour_expanding(segment)) {
+      c.pool.run(size.heads,
+                 [&](int head, int thread) { attend_expanded(op, c.kernels, c.own(thread), segment, head); });
+      continue;
+    }
+    for (int t = 0; t < segment.count(); ++t) {
+      if (t == 0 || row_count == 0) runs[run_count++] = {&segment, segment.start + t, 0, static_cast<int>(row_count)};
+      ++runs[run_count - 1].count;
+      rows[row_count++] = segment.first_row + t;
+      if (row_count == kAbsorbedTokens) flush();
+    }
+  }
+  flush();
+}
+
+}  // namespace moebox

@@ -1,0 +1,52 @@
+// Writing to the paged cache, and attention over it, shared between threads.
+#pragma once
+
+#include <optional>
+
+#include "ops/context.h"
+
+namespace moebox {
+
+// [page][head][the keys of kPageTokens tokens, then their values]
+struct Cache {
+  u8* data;
+  int type, group, heads, key_size, value_size;
+};
+
+CachedHead cached_head(const Kernels& kernels, const Cache& cache, const Segment& segment, int head);
+
+// Stores the step's rows of `source`, an equal share for each head, in the keys or values from `offset` on.
+enum class Part { kKeys, kValues };
+void remember(const Context& c, const Cache& cache, const Buffer& source, Part part, int offset = 0);
+
+// Consecutive tokens of a segment, and their first row in a Query's buffers.
+struct Run {
+  const Segment* segment;
+  int position, count, row;
+};
+
+struct Query {
+  Buffer out, q;
+  Cache cache;
+  int value_size;  // where the cache has no values, they are the starts of its keys
+  float scale;
+  int window;          // 0 for none
+  const float* sinks;  // for each query head, or null
+};
+
+void attend(const Query& query, std::span<const Run> runs, Context c);
+
+// A query's softmax over the ranges seen so far. Until `finish`, its output holds sums that are not yet divided.
+class RunningSoftmax {
+ public:
+  explicit RunningSoftmax(std::optional<float> sink = {}) : peak_(sink.value_or(-1e30f)), sum_(sink ? 1 : 0) {}
+
+  // `result` is one query's result of Attend. The output must start as zeros.
+  void add(const Kernels& kernels, const float* result, int size, float* out);
+  void finish(int size, float* out) const;
+
+ private:
+  float peak_, sum_;
+};
+
+}  // namespace moebox
