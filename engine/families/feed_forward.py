@@ -27,7 +27,7 @@ class Router:
 def read_router(
     net: Builder, *, scoring: Scoring = "softmax", normalise: bool = True, groups: tuple[int, int] = (1, 1)
 ) -> Router:
-    """The arguments are the family's own ways, for a file that lacks the keys. `groups` is how many, and how many kept."""
+    """The arguments are the family's own ways, for a file that lacks the keys. `groups` is (count, kept)."""
     keys = net.keys
     count = keys.integer("expert_count", least=1, most=MAX_EXPERTS)
     active = keys.integer("expert_used_count", least=1, most=count)

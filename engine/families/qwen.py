@@ -1,6 +1,6 @@
 """Qwen2 and Qwen3, dense or with experts.
 
-Qwen2 has biases on queries, keys and values, and with experts a gated shared one. Qwen3 norms each head's query and key.
+Qwen2 has biases on queries, keys and values, and with experts a gated shared one. Qwen3 norms queries and keys.
 """
 
 from engine.families.blocks import attention, output_head, read_heads

@@ -69,4 +69,4 @@ def _yarn_ramp(net: Builder, base: float, size: int, whole_bounds: bool) -> NDAr
     if whole_bounds:
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, size - 1)
-    return np.clip((np.arange(size // 2) - low) / max(high - low, 0.001), 0, 1, dtype=np.float64)
+    return np.interp(np.arange(size // 2, dtype=np.float64), (low, max(high, low + 0.001)), (0, 1))

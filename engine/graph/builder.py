@@ -111,8 +111,8 @@ class Builder:
         if self._unused:
             first = self._tensors[next(iter(self._unused))]
             raise MoeboxError(
-                f"the model has {len(self._unused)} tensors that {self.architecture} does not use "
-                f"({first.name} in {first.source} is the first)",
+                f"the model has tensors that {self.architecture} does not use "
+                f"({first.name} in {first.source} is the first of {len(self._unused)})",
                 "this variant of the architecture is not supported, so choose another model",
             )
         ops, op_layers = zip(*self._narrow_to_outputs(), strict=True)

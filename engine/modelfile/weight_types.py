@@ -33,6 +33,6 @@ def lookup_tables() -> bytes:
     """The struct of engine/native/formats/tables.h."""
     grids = (quants.IQ1_S, quants.IQ2_XXS, quants.IQ2_XS, quants.IQ2_S, quants.IQ3_XXS, quants.IQ3_S)
     for kind in grids:
-        kind.init_grid()
+        kind.init_grid()  # type: ignore[no-untyped-call]
     tables = [*(kind.grid for kind in grids), quants.IQ4_NL.kvalues, quants.MXFP4.kvalues]
     return b"".join(np.asarray(table, np.int8).tobytes() for table in tables)

@@ -1,10 +1,14 @@
 """The real granite model against llama.cpp and transformers, on eight windows of Python's own manual."""
 
+import argparse
+import inspect
 from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
 
+from engine.backends.step import Segment
+from engine.graph.weights import Linear
 from engine.measure.perplexity import cut_windows, running_perplexity
 from engine.modelfile.model import open_model
 from engine.text.tokenizer import Tokenizer
@@ -14,10 +18,37 @@ from tests.support.models import real_gguf, transformers_logits
 
 WINDOW, WINDOWS = 512, 8  # rounding flips routes, so fewer windows are too noisy for these bounds
 THREADS = llamacpp.THREADS
+LOW_BIT = ("IQ2_M", "IQ4_XS", "Q2_K", "Q3_K_M")  # made with an importance matrix, as published ones are
 
 
 def windows_of(path):
     return cut_windows(Tokenizer(open_model(path).metadata), "\n".join(topics.values()), WINDOW)[:WINDOWS]
+
+
+def importance(path):
+    """The mean square of each matrix's inputs on other text. A down projection's are not kept, so they count alike."""
+    backend, plan = load(path, threads=THREADS, outputs=WINDOW)
+    tokens = Tokenizer(open_model(path).metadata).encode(inspect.getsource(argparse), add_special=False)[:WINDOW]
+    step, found = [Segment(tokens, 0, [range(plan.cache_pages[0])], WINDOW)], {}
+    for index, stage in enumerate(backend.stages):
+        backend.run_stages(step, index, index + 1)
+        for op in stage:
+            for role, linear in op.fields_of(Linear).items():
+                *stack, _, columns = linear.matrix.shape
+                squares = np.ones(columns) if role == "down" else np.square(backend.operands.rows(op.x)).mean(0)
+                found[linear.matrix.tensor.name] = np.tile(squares, stack or 1)
+    return found
+
+
+def granite(kind):
+    if kind not in LOW_BIT:
+        return real_gguf(needs.GRANITE, kind)
+    source = real_gguf(needs.GRANITE, "F16")
+    path = source.with_name(f"granite-weighted-{kind.lower()}.gguf")
+    if not path.exists():
+        llamacpp.quantize(source, path.with_suffix(".part"), kind, importance(source))
+        path.with_suffix(".part").rename(path)
+    return path
 
 
 def llama_cpp_perplexity(path, windows):
@@ -29,9 +60,16 @@ def llama_cpp_perplexity(path, windows):
     return np.exp(-np.mean(scores))
 
 
-@pytest.mark.parametrize(("kind", "bound"), [pytest.param("Q8_0", 0.01, marks=pytest.mark.full), ("Q4_K_M", 0.02)])
+@pytest.mark.parametrize(
+    ("kind", "bound"),
+    [
+        ("Q4_K_M", 0.02),
+        pytest.param("Q8_0", 0.01, marks=pytest.mark.full),
+        *(pytest.param(kind, 0.03, marks=pytest.mark.full) for kind in LOW_BIT),
+    ],
+)
 def test_perplexity_is_llama_cpps(kind, bound):
-    path = real_gguf(needs.GRANITE, kind)
+    path = granite(kind)
     windows = windows_of(path)
     *_, ours = running_perplexity(*load(path, threads=THREADS), windows)
     theirs = llama_cpp_perplexity(path, windows)

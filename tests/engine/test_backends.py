@@ -40,7 +40,8 @@ def assert_equal_op_by_op(path, steps, rounding=0.0, **settings):
                 expected = compute(op, state)
                 found = state.buffers[op.out] = torch.tensor(native.operands.rows(op.out)[: counts[op.out.per_output]])
                 bound = 2e-5 + rounding * PRODUCTS.get(type(op), 0)
-                assert (found - expected).norm() <= bound * expected.norm(), f"{type(op).__name__} of stage {index}"
+                size = max(expected.norm(), 1)  # a result of one or two numbers may be near zero by chance
+                assert (found - expected).norm() <= bound * size, f"{type(op).__name__} of stage {index}"
 
 
 def prefill_then_decode(length=70):

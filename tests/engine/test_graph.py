@@ -31,11 +31,11 @@ def test_the_last_layers_experts_run_only_for_wanted_logits():
     [
         ({"general.architecture": "mamba"}, {}, "architecture 'mamba', which is not supported.*granitemoe"),
         ({}, {"blk.1.attn_v.weight": None}, "lacks the tensor blk.1.attn_v.weight"),
-        ({}, {"blk.0.extra.weight": np.ones(4, np.float32)}, "does not use .such as blk.0.extra.weight"),
+        ({}, {"blk.0.extra.weight": np.ones(4, np.float32)}, "does not use .blk.0.extra.weight"),
         ({}, {"blk.0.attn_norm.weight": np.ones(8, np.float32)}, r"attn_norm.weight has the shape \[8\], not \[256\]"),
         ({}, {"output_norm.weight": np.ones((2, 256), np.float32)}, r"has the shape \[2, 256\], not \[256\]"),
         ({}, {"output_norm.weight": (np.ones(256, np.int32), Type.I32)}, "output_norm.weight has the type I32"),
-        ({"granitemoe.block_count": 1}, {}, "does not use .such as blk.1"),
+        ({"granitemoe.block_count": 1}, {}, "does not use .blk.1"),
         ({"granitemoe.block_count": 4_000_000}, {}, "block_count is 4000000"),
         ({"granitemoe.block_count": "two"}, {}, "block_count should be a whole number"),
         ({"granitemoe.embedding_length": None}, {}, "embedding_length is missing"),
