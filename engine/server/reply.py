@@ -47,8 +47,9 @@ class Reply(Listener):
     streamed wakes no thread until it ends: every wake takes a core from the kernels.
     """
 
-    def __init__(self, query: Query, tokenizer: Tokenizer, disconnected: Callable[[], bool]) -> None:
+    def __init__(self, query: Query, prompt: list[int], tokenizer: Tokenizer, disconnected: Callable[[], bool]) -> None:
         self._token_bytes = tokenizer.token_bytes
+        self._prefix = tokenizer.reply_prefix(prompt, chat=isinstance(query.prompt, Chat))
         self._text = TextStream(query.stops)
         self._disconnected = disconnected
         self._events: queue.SimpleQueue[str | Outcome] = queue.SimpleQueue()
@@ -61,7 +62,9 @@ class Reply(Listener):
         return self._closed or self._disconnected()
 
     def hear(self, token: int) -> bool:
-        if text := self._text.push(self._token_bytes(token)):
+        if data := self._token_bytes(token):
+            data, self._prefix = data.removeprefix(self._prefix), b""
+        if text := self._text.push(data):
             self._emit(text)
         return self._text.stopped
 

@@ -88,9 +88,9 @@ class Service:
     def ask(self, query: Query, disconnected: Callable[[], bool]) -> Reply:
         """Queues a request, or raises an ApiError. The caller closes the reply."""
         loaded, generator = self.require_ready()
-        reply = Reply(query, loaded.tokenizer, disconnected)
         try:
             tokens = encode_prompt(query.prompt, loaded.tokenizer, loaded.template, self.plan.context)
+            reply = Reply(query, tokens, loaded.tokenizer, disconnected)
             with self._door:
                 self.require_ready()
                 generator.submit(Request(tokens, query.max_tokens, query.sampling, reply))

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from gguf import TokenType
+
 from engine.modelfile.metadata import Metadata
 
 END_NAMES = frozenset(
@@ -12,6 +14,7 @@ END_NAMES = frozenset(
         "<end_of_turn>",
         "<end_of_utterance>",
         "<eos>",
+        "<|call|>",
         "<|end_of_text|>",
         "<|endoftext|>",
         "<|end|>",
@@ -19,29 +22,49 @@ END_NAMES = frozenset(
         "<|eot_id|>",
         "<|eot|>",
         "<|im_end|>",
+        "<|return|>",
         "<\uff5cend\u2581of\u2581sentence\uff5c>",
         "[EOS]",
         "[EOT]",
     }
 )
 
-# A key under `tokenizer.ggml`, and the names that stand in where a file lacks it.
-_END_KEYS = {
-    "eos_token_id": (),
-    "eot_token_id": (),
-    "eom_token_id": (),
-    "fim_pad_token_id": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
-    "fim_rep_token_id": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
-    "fim_sep_token_id": ("<|file_sep|>",),
+# Roles that a file may record, and the names that stand in where it does not.
+_END_ROLES = {
+    "eos": (),
+    "eot": (),
+    "eom": (),
+    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    "fim_sep": ("<|file_sep|>",),
 }
 
-
-def named_end_tokens(keys: Metadata, ids: Mapping[str, int]) -> set[int]:
-    """The end tokens known by their text. They are control tokens, whatever type the file gives them."""
-    stand_ins = (name for key, names in _END_KEYS.items() if key not in keys for name in names)
-    return {ids[name] for name in (*END_NAMES, *stand_ins) if name in ids}
+# In gpt-oss's format these lay out a reply's messages. <|end|> closes one of them, and the reply goes on.
+_HARMONY_MARKS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
+_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 
 
-def recorded_end_tokens(keys: Metadata) -> set[int]:
+def special_token(keys: Metadata, role: str) -> int | None:
+    size = keys.length("tokens")
+    default = _SENTENCEPIECE_IDS.get(role, size) if keys.text("model", "") == "llama" else size
+    token = keys.integer(f"{role}_token_id", default, most=2**32 - 1)
+    return token if token < size else None  # some files write "none" as an id past the vocabulary
+
+
+def find_end_tokens(keys: Metadata, ids: Mapping[str, int], types: list[int]) -> frozenset[int]:
+    """Also corrects `types`: a token known by name is a control token, whatever the file says."""
     listed = keys.array("eos_token_ids").tolist() if "eos_token_ids" in keys else []
-    return {keys.integer(key, most=2**32 - 1) for key in _END_KEYS if key in keys}.union(listed)
+    candidates = (*listed, *(special_token(keys, role) for role in _END_ROLES))
+    recorded = {token for token in candidates if type(token) is int and 0 <= token < len(types)}
+
+    names = set(END_NAMES).union(*(names for role, names in _END_ROLES.items() if f"{role}_token_id" not in keys))
+    if "[gMASK]" in ids:  # GLM ends its turn by opening the next one
+        names |= {"<|user|>", "<|observation|>"}
+    if "</s>" in ids and types[ids["</s>"]] == TokenType.NORMAL and ids["</s>"] not in recorded:
+        names.remove("</s>")  # Qwen's is a piece of HTML
+    named = {ids[name] for name in names if name in ids}
+    marks = {ids[name] for name in _HARMONY_MARKS if name in ids and "<|return|>" in ids and "<|call|>" in ids}
+
+    for token in named | marks:
+        types[token] = TokenType.USER_DEFINED if token in marks else TokenType.CONTROL
+    return frozenset((recorded | named) - marks)

@@ -12,6 +12,7 @@ from typing import Any
 
 from engine.errors import MoeboxError
 from engine.modelfile.metadata import Metadata
+from engine.text.end_tokens import special_token
 from engine.units import GIB
 
 MAX_SECONDS = 5.0
@@ -93,5 +94,5 @@ def _start_sandbox() -> subprocess.Popen[bytes]:
 def _special_tokens(metadata: Metadata) -> dict[str, str]:
     keys = metadata.under("tokenizer.ggml")
     texts = keys.strings("tokens")
-    ids = {name: keys.integer(f"{key}_token_id", len(texts), most=2**32 - 1) for name, key in _TOKEN_KEYS.items()}
-    return {name: texts[token] for name, token in ids.items() if token < len(texts)}
+    ids = {name: special_token(keys, role) for name, role in _TOKEN_KEYS.items()}
+    return {name: texts[token] for name, token in ids.items() if token is not None}
