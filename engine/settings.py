@@ -8,12 +8,13 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from engine.errors import MoeboxError
 
-Isa = Literal["portable", "avx2"]
+Isa = Literal["portable", "neon", "avx2", "avx512", "amx"]
 CacheType = Literal["f16", "f32"]
 
 MAX_TOKENS = 1 << 24
 MAX_BATCH = 256
 MAX_TEMPLATE_CHARS = 1 << 20
+MAX_YAML_CHARS = 1 << 18
 
 
 class Settings(BaseModel):
@@ -34,6 +35,22 @@ class Settings(BaseModel):
     threads: int | None = Field(default=None, ge=1, le=1024, description="Threads that run the CPU kernels.")
     isa: Isa | None = Field(default=None, description="The instruction set of the CPU kernels.")
     cache_type: CacheType | None = Field(default=None, description="The number type of cached keys and values.")
+    cuda_graph: bool | None = Field(default=None, description="Replay each decode step on a GPU as one CUDA graph.")
+    rules: str | None = Field(
+        default=None,
+        min_length=1,
+        max_length=MAX_YAML_CHARS,
+        description="A KTransformers rule file, which places the weights in the planner's stead.",
+    )
+    temperature: float | None = Field(default=None, ge=0, le=2, description="For requests that give no temperature.")
+    top_p: float | None = Field(default=None, ge=0, le=1, description="For requests that give no top_p.")
+    top_k: int | None = Field(
+        default=None, ge=0, le=MAX_TOKENS, description="For requests that give no top_k. 0 keeps every token."
+    )
+    min_p: float | None = Field(default=None, ge=0, le=1, description="For requests that give no min_p.")
+    max_new_tokens: int | None = Field(
+        default=None, ge=1, le=MAX_TOKENS, description="The most tokens in a reply, for requests that give no limit."
+    )
     chat_template: str | None = Field(
         default=None,
         min_length=1,
