@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from engine.errors import MoeboxError
 
 Isa = Literal["portable", "neon", "avx2", "avx512", "amx"]
-CacheType = Literal["f16", "f32"]
+CacheType = Literal["f16", "f32", "q8_0"]
 
 MAX_TOKENS = 1 << 24
 MAX_BATCH = 256

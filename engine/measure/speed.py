@@ -22,6 +22,7 @@ from engine.planner.plan import Plan
 from engine.planner.traffic import decode_bytes
 from engine.scheduler.generator import Generator
 from engine.scheduler.request import Listener, Outcome, Request
+from engine.scheduler.sampler import Logprobs
 from engine.settings import Isa
 from engine.units import GIB, MIB
 
@@ -91,7 +92,7 @@ def measure_speed(model: ModelFile, graph: Graph, plan: Plan, work: Workload) ->
 class _Stream(Listener):
     started = False
 
-    def hear(self, token: int) -> bool:
+    def hear(self, token: int, logprobs: Logprobs | None = None) -> bool:
         self.started = True
         return False
 

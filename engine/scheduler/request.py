@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from engine.errors import MoeboxError
-from engine.scheduler.sampler import Sampling
+from engine.scheduler.sampler import Constraint, Logprobs, Sampling
 
 Reason = Literal["stop", "length", "cancelled", "failed"]
 
@@ -19,10 +19,11 @@ class Outcome:
     prefill_seconds: float  # up to the first token
     decode_seconds: float  # from the first token to the last
     error: MoeboxError | None = None
+    cached_tokens: int = 0  # of the prompt's tokens, those that did not have to be computed
 
     @property
     def prefill_tps(self) -> float:
-        return self.prompt_tokens / self.prefill_seconds if self.completion_tokens else 0.0
+        return (self.prompt_tokens - self.cached_tokens) / self.prefill_seconds if self.completion_tokens else 0.0
 
     @property
     def decode_tps(self) -> float:
@@ -36,8 +37,8 @@ class Listener:
         """Asked before every step. True cancels the request."""
         return False
 
-    def hear(self, token: int) -> bool:
-        """Takes each token but an end token. True stops the reply after it."""
+    def hear(self, token: int, logprobs: Logprobs | None = None) -> bool:
+        """Takes each token but an end token, with `logprobs` if they were asked for. True stops the reply after it."""
         return False
 
     def end(self, outcome: Outcome) -> None:
@@ -50,6 +51,8 @@ class Request:
     max_tokens: int | None = None  # at least 1; the context bounds it
     sampling: Sampling = field(default_factory=Sampling)
     listener: Listener = field(default_factory=Listener)
+    logprobs: int | None = None  # how many alternatives to report beside each token; None reports nothing
+    constraint: Constraint | None = None  # has state, so each request needs its own
 
 
 class ContextError(MoeboxError):

@@ -6,8 +6,10 @@ all the others together are known to weigh under TAIL_BOUND. They are weighed on
 
 import math
 import random
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +32,30 @@ class Sampling:
     top_p: float = 1.0
     min_p: float = 0.0
     seed: int | None = None
+    presence_penalty: float = 0.0  # taken from the logit of each token that is in the reply
+    frequency_penalty: float = 0.0  # the same, once for each time that it is there
+    repetition_penalty: float = 1.0  # above 0; shrinks the logit of each token in the prompt or the reply
+    logit_bias: Mapping[int, float] = field(default_factory=dict)  # by token, which the caller has checked
+
+
+@dataclass(frozen=True, slots=True)
+class Logprobs:
+    """The model's own natural log-probabilities, before any penalty, bias, constraint, temperature or cut."""
+
+    chosen: float
+    top: tuple[tuple[int, float], ...]  # (token, log-probability), the likeliest first
+
+
+class Constraint(Protocol):
+    """Which tokens may come next in one reply. It is called on the generator's thread, and may raise MoeboxError."""
+
+    def allowed(self) -> NDArray[np.uint8] | None:
+        """Token t is allowed if bit t % 8 of byte t // 8 is set. None allows them all."""
+        ...
+
+    def accept(self, token: int) -> None:
+        """Takes each token but an end token."""
+        ...
 
 
 class Sampler:

@@ -1,0 +1,28 @@
+"""How a model samples where a request does not say."""
+
+from dataclasses import replace
+
+from engine.modelfile.metadata import Metadata
+from engine.scheduler.sampler import Sampling
+from engine.settings import Settings
+
+
+def model_sampling(metadata: Metadata, settings: Settings) -> Sampling:
+    """What the model's makers recommend in its file, overridden by its settings."""
+    keys = metadata.under("general.sampling")
+    recommended = Sampling(
+        temperature=_between(keys, "temp", 1.0, most=100),
+        top_k=max(0, keys.integer("top_k", 0, least=-1)),  # some write -1 for no cut
+        top_p=_between(keys, "top_p", 1.0, most=1),
+        min_p=_between(keys, "min_p", 0.0, most=1),
+        repetition_penalty=_between(keys, "penalty_repeat", 1.0, most=100) or 1.0,
+    )
+    chosen = settings.model_dump(include={"temperature", "top_k", "top_p", "min_p"}, exclude_none=True)
+    return replace(recommended, **chosen)
+
+
+def _between(keys: Metadata, key: str, default: float, *, most: float) -> float:
+    number = round(keys.number(key, default), 6)  # the file holds a float32
+    if not 0 <= number <= most:
+        raise keys.invalid(key, f"is {number:g}, outside 0 to {most}")
+    return number
