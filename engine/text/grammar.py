@@ -1,0 +1,116 @@
+"""Constrained decoding: llguidance works out which of a model's tokens a grammar allows next."""
+
+import json
+import re
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
+
+from engine.errors import MoeboxError
+from engine.text.tokenizer import Tokenizer
+
+MAX_GRAMMAR_CHARS = 1 << 20
+# A lexer's state takes up to 2 kB. A verbose error would quote the reply, and errors are logged.
+_LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
+# Enough to indent, and too little for a model to fill its reply with.
+_JSON_SPACE = r"[\x20\x09\x0A\x0D]{1,64}"
+_SPECIAL_MARK = b"\xff"  # llguidance's, which no text can hold
+
+
+class Grammar:
+    """One reply's place in a grammar. It is the sampler's `Constraint`. Once complete, it allows only end tokens."""
+
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher = matcher
+
+    def copy(self) -> "Grammar":
+        """For another reply, at a small part of the cost of compiling again."""
+        return Grammar(self._matcher.deep_copy())
+
+    def allowed(self) -> NDArray[np.uint8]:
+        mask = self._matcher.compute_bitmask()
+        self._check()
+        return np.frombuffer(mask, np.uint8)
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            problem = re.sub(r"^at \d+\(\d+\): ", "", self._matcher.get_error()).partition("\n")[0]
+            raise MoeboxError(f"the schema cannot be enforced ({problem:.300})", "correct or simplify it")
+
+
+class Grammars:
+    """Compiles grammars for one model, on any thread. The vocabulary is indexed when the first is asked for."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._indexing = threading.Lock()
+        self._indexed: LLTokenizer | None = None
+
+    def json_object(self) -> Grammar:
+        return self.json_schema({"type": "object"})
+
+    def json_schema(self, schema: Mapping[str, Any]) -> Grammar:
+        return self.lark(f"start: {json_rule(schema)}")
+
+    def lark(self, text: str) -> Grammar:
+        """llguidance's dialect. A control token is written `<[id]>`; any other special token is just its text."""
+        if len(text) > MAX_GRAMMAR_CHARS:
+            raise MoeboxError(
+                f"the schema has {len(text):,} characters, and the limit is {MAX_GRAMMAR_CHARS:,}", "shorten it"
+            )
+        grammar = Grammar(LLMatcher(self._vocabulary(), LLMatcher.grammar_from_lark(text), log_level=0, limits=_LIMITS))
+        grammar.allowed()  # a grammar that cannot even begin is refused now, and not after the prefill
+        return grammar
+
+    def _vocabulary(self) -> LLTokenizer:
+        with self._indexing:
+            self._indexed = self._indexed or _index(self._tokenizer)
+            return self._indexed
+
+
+def json_rule(schema: Mapping[str, Any]) -> str:
+    """The body of a Lark rule that matches the JSON texts that fit `schema`."""
+    try:
+        return "%json " + json.dumps({**schema, "x-guidance": {"whitespace_pattern": _JSON_SPACE}}, allow_nan=False)
+    except (ValueError, RecursionError) as error:
+        raise MoeboxError(f"the schema cannot be written as JSON ({error})", "correct or simplify it") from error
+
+
+@dataclass(frozen=True)
+class _Vocabulary:
+    """A Tokenizer in the shape that llguidance reads."""
+
+    tokenizer: Tokenizer
+    tokens: list[bytes]
+    eos_token_id: int
+    bos_token_id: None = None
+
+    def __call__(self, data: bytes) -> list[int]:
+        """Spells text that a grammar forces. SentencePiece would add a space, which a leading line break takes."""
+        for lead in ("", "\n"):
+            tokens = self.tokenizer.encode(lead + data.decode(), add_special=False, parse_special=False)
+            spelled = b""
+            for first in reversed(range(len(tokens))):
+                spelled = self.tokens[tokens[first]] + spelled
+                if spelled == data:
+                    return tokens[first:]
+        return []  # no spelling is forced, so every one is allowed
+
+
+def _index(tokenizer: Tokenizer) -> LLTokenizer:
+    if not (ends := sorted(tokenizer.end_tokens)):
+        raise MoeboxError("the model has no end token, so a schema cannot end its reply", "convert the model again")
+    tokens = [tokenizer.token_bytes(token) for token in range(tokenizer.size)]
+    for token, data in enumerate(tokens):
+        if not data or token in tokenizer.end_tokens:
+            tokens[token] = _SPECIAL_MARK + b"<[%d]>" % token
+    return LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer, tokens, ends[0])), eos_token=ends)
