@@ -71,6 +71,11 @@ void bind_kernels(nb::module_& m) {
     Pool pool(threads, std::move(cpus));
     return read_bandwidth(pool, memory.data(), memory.size());
   });
+  m.def("int8_throughput", [](const std::string& isa, int threads, std::vector<int> cpus) {
+    const nb::gil_scoped_release unlocked;
+    Pool pool(threads, std::move(cpus));
+    return int8_throughput(pool, kernels_for(isa));
+  });
 }
 
 // An array that had to be converted would be a temporary, so none is: hence `noconvert`.

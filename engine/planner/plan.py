@@ -2,16 +2,23 @@
 
 from typing import Literal
 
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from pydantic import BaseModel, ConfigDict, computed_field
 
 from engine.errors import MoeboxError
+from engine.graph.ops import Cache
 from engine.settings import CacheType, Isa
 from engine.units import MIB
 
 HOST = "cpu"
-CACHE_NUMBER_BYTES: dict[CacheType, int] = {"f16": 2, "f32": 4}
 
 Purpose = Literal["weights", "experts", "cache", "buffers", "scratch", "runtime"]
+
+
+def cache_bytes(cache: Cache, cache_type: CacheType) -> int:
+    """What one token takes in one layer's cache. Each key and each value is padded to whole blocks."""
+    block_values, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[cache_type.upper()]]
+    return cache.heads * block_bytes * sum(-(-size // block_values) for size in (cache.key_size, cache.value_size))
 
 
 class Frozen(BaseModel):

@@ -5,7 +5,7 @@ from engine.graph.graph import Graph
 from engine.graph.ops import Experts
 from engine.planner.buffers import lay_out_buffers
 from engine.planner.machine import Machine, Profile
-from engine.planner.plan import CACHE_NUMBER_BYTES, HOST, Allocation, Plan, Purpose, Refusal
+from engine.planner.plan import HOST, Allocation, Plan, Purpose, Refusal, cache_bytes
 from engine.planner.scratch import shared_scratch_bytes, thread_scratch_bytes
 from engine.planner.threads import choose_threads
 from engine.settings import Isa, Settings
@@ -36,7 +36,7 @@ def plan_model(graph: Graph, machine: Machine, profile: Profile, settings: Setti
 
     sizes = _fixed_sizes(graph, chunk_size, max_outputs, sum(node.threads for node in threads.nodes))
     available = _available_bytes(machine)
-    token_bytes = CACHE_NUMBER_BYTES[cache_type] * sum(cache.token_values for cache in graph.caches)
+    token_bytes = sum(cache_bytes(cache, cache_type) for cache in graph.caches)
     room_tokens = (available - sum(sizes.values())) // (token_bytes * PAGE_TOKENS) * PAGE_TOKENS
     context, context_reason = _choose_context(graph, settings, room_tokens)
     cache_tokens = round_up(settings.cache_tokens or context, PAGE_TOKENS)

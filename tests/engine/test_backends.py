@@ -40,6 +40,8 @@ def assert_equal_op_by_op(path, steps, rounding=0.0, **settings):
                 expected = compute(op, state)
                 found = state.buffers[op.out] = torch.tensor(native.operands.rows(op.out)[: counts[op.out.per_output]])
                 bound = 2e-5 + rounding * PRODUCTS.get(type(op), 0)
+                if op.fields_of(ops.Cache) and plan.cache_type == "q8_0":
+                    bound += 3e-4  # a few values lie on a tie, and the gguf package rounds those outwards
                 size = max(expected.norm(), 1)  # a result of one or two numbers may be near zero by chance
                 assert (found - expected).norm() <= bound * size, f"{type(op).__name__} of stage {index}"
 
@@ -81,8 +83,8 @@ def test_any_type_in_any_role(tmp_path, family, turn):
 
 
 @pytest.mark.parametrize("layout", ["by head", "fused"])
-@pytest.mark.parametrize("kind", ["F32", "Q8_0"])
-def test_latent_attention_absorbed_and_expanded_over_several_tiles(tmp_path, layout, kind):
+@pytest.mark.parametrize(("kind", "cache"), [("F32", "f16"), ("Q8_0", "q8_0")])
+def test_latent_attention_absorbed_and_expanded_over_several_tiles(tmp_path, layout, kind, cache):
     path = tiny_gguf("deepseek_v3", kind)
     if layout == "fused":
         tensors, changes = ggufs.read(tiny_gguf("deepseek_v3"))[1], {}
@@ -100,7 +102,9 @@ def test_latent_attention_absorbed_and_expanded_over_several_tiles(tmp_path, lay
         [Segment(tokens[330:370], 330, first), Segment(tokens[30:33], 30, third)],  # absorbed, in two passes
     ]
     for isa in ISAS:
-        assert_equal_op_by_op(path, steps, INT8 * (kind != "F32"), isa=isa, threads=3, cache_tokens=36 * 32)
+        assert_equal_op_by_op(
+            path, steps, INT8 * (kind != "F32"), isa=isa, threads=3, cache_tokens=36 * 32, cache_type=cache
+        )
 
 
 def test_fused_and_scaled_matrices_equal_plain_ones(tmp_path):
@@ -128,7 +132,7 @@ def test_attention_takes_any_head_size_and_ratio(tmp_path, heads, cached, size):
     config |= {"hidden_size": 3 * heads, "intermediate_size": 19, "attention_bias": True, "mlp_bias": True}
     convert(tiny_checkpoint(tmp_path / "checkpoint", "llama", **config), tmp_path / "model.gguf", "F32")
     for isa in ISAS:
-        for threads, cache_type in ((1, "f32"), (5, "f16")):  # five threads split the context
+        for threads, cache_type in ((1, "f32"), (5, "f16"), (2, "q8_0")):  # five threads split the context
             settings = {"isa": isa, "threads": threads, "cache_type": cache_type}
             assert_equal_op_by_op(tmp_path / "model.gguf", prefill_then_decode(300), **settings)
 

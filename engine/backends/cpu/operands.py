@@ -11,7 +11,7 @@ from engine.graph.ops import Buffer, Cache
 from engine.graph.weights import Linear, Weight
 from engine.modelfile.mapping import MappedWeights
 from engine.planner.buffers import lay_out_buffers
-from engine.planner.plan import CACHE_NUMBER_BYTES, Plan
+from engine.planner.plan import Plan, cache_bytes
 
 Floats = NDArray[np.float32]
 
@@ -23,9 +23,9 @@ class Operands:
         self._weights, self._plan = weights, plan
         self._layout = lay_out_buffers(graph, plan.chunk_size, plan.max_outputs)
         self._arena = allocate(self._layout.nbytes)
-        page_bytes = CACHE_NUMBER_BYTES[plan.cache_type] * plan.page_tokens
         self._caches = {
-            cache: allocate(plan.cache_pages[cache.group] * page_bytes * cache.token_values) for cache in graph.caches
+            cache: allocate(plan.cache_pages[cache.group] * plan.page_tokens * cache_bytes(cache, plan.cache_type))
+            for cache in graph.caches
         }
         self._widened: list[Floats] = []
 

@@ -20,10 +20,9 @@ class State:
         self.buffers: dict[Buffer, Tensor] = {}
         self._weights = weights
         self._page_tokens = plan.page_tokens
-        dtype = {"f16": torch.float16, "f32": torch.float32}[plan.cache_type]
+        self._cache_type = gguf.GGMLQuantizationType[plan.cache_type.upper()]
         self._caches = {
-            cache: torch.zeros(plan.cache_pages[cache.group] * plan.page_tokens, cache.token_values, dtype=dtype)
-            for cache in caches
+            cache: torch.zeros(plan.cache_pages[cache.group] * plan.page_tokens, cache.token_values) for cache in caches
         }
 
     def __getitem__(self, buffer: Buffer) -> Tensor:
@@ -46,5 +45,14 @@ class State:
         pages = torch.tensor(list(segment.pages[cache.group]))[positions // self._page_tokens]
         slots = pages * self._page_tokens + positions % self._page_tokens
         storage = self._caches[cache]
-        storage[slots[segment.start :]] = rows.to(storage.dtype)
-        return storage[slots].float()
+        heads = rows.split([cache.heads * cache.key_size, cache.heads * cache.value_size], 1)
+        storage[slots[segment.start :]] = torch.cat(
+            [self._as_cached(each, cache.heads) for each in heads if each.numel()], 1
+        )
+        return storage[slots]
+
+    def _as_cached(self, rows: Tensor, heads: int) -> Tensor:
+        """Rounds each head's values, padded to whole blocks, to the cache's type."""
+        size, kind = rows.shape[1] // heads, self._cache_type
+        padded = torch.nn.functional.pad(rows.reshape(-1, size), (0, -size % gguf.GGML_QUANT_SIZES[kind][0]))
+        return torch.tensor(gguf.dequantize(gguf.quantize(padded.numpy(), kind), kind))[:, :size].reshape(rows.shape)

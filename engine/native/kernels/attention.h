@@ -19,13 +19,17 @@ MOEBOX_INLINE int whole_vectors(int count) { return (count + kLanes - 1) / kLane
 struct PageReader {
   const Attend& task;
   const bool has_values = task.head.values_offset != 0;
-  const int key_stride = whole_vectors(task.head.key_size);
-  const int value_stride = has_values ? whole_vectors(task.head.value_size) : key_stride;
+  const int key_stride = stride_of(task.head.key_size);
+  const int value_stride = has_values ? stride_of(task.head.value_size) : key_stride;
   float* const keys = static_cast<float*>(task.scratch);
   float* const values = has_values ? keys + kPageTokens * key_stride : keys;
   float* const spare = values + kPageTokens * value_stride;  // the rest of the scratch
   int position = task.begin, tokens = 0;
   const u8* following = nullptr;  // the next page in memory
+
+  int stride_of(int size) const {
+    return task.head.type == Q8_0::kType ? (size + kGroup - 1) / kGroup * kGroup : whole_vectors(size);
+  }
 
   bool next() {
     position += tokens;
@@ -45,7 +49,11 @@ struct PageReader {
   void widen_rows(const u8* source, size_t row_bytes, int size, float* out, int stride) const {
     for (int t = 0; t < tokens; ++t, source += row_bytes, out += stride) {
       if (size < stride) store(out + stride - kLanes, Floats{});
-      task.head.type == F16::kType ? expand<F16>(source, size, out) : expand<F32>(source, size, out);
+      if (task.head.type == F16::kType) {
+        expand<F16>(source, size, out);
+      } else {
+        task.head.type == F32::kType ? expand<F32>(source, size, out) : expand<Q8_0>(source, size, out);
+      }
     }
   }
 

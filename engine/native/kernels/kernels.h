@@ -92,7 +92,7 @@ struct Kernels {
   FormatKernels formats[kFormatSlots];  // by GGUF type
   // Rounds `groups` groups of `x` into a row of spans, from its group `first` on.
   void (*quantize)(const float* x, int first, int groups, Span* row);
-  void (*to_half)(const float* x, int count, u8* out);
+  void (*store)(const float* x, int count, int type, u8* out);  // as F32, F16 or Q8_0, for the cache
   void (*norm)(const float* x, const float* weight, int count, float epsilon, float* out);
   void (*add)(const float* x, const float* y, float scale, int count, float* out);  // x + scale * y
   void (*gate)(const float* gate, const float* up, int count, Gating, float* out);

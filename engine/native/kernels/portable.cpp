@@ -9,15 +9,12 @@ struct Portable {
     for (int index = first; index < first + groups; ++index, x += kGroup) {
       Span& span = row[index / kSpanGroups];
       const int g = index % kSpanGroups;
-      int largest_bits = 0;  // compared as integers, a NaN is the largest, and so it reaches the scale
-      for (int i = 0; i < kGroup; ++i) largest_bits = greater(largest_bits, read<int>(x + i) & 0x7fffffff);
-      const float largest = float_from_bits(largest_bits), inverse = largest > kNegligible ? 127 / largest : 0;
+      const float largest = largest_size(x), inverse = largest > kNegligible ? 127 / largest : 0;
       span.scale[g] = largest / 127;
       for (int half = 0; half < 2; ++half) {
         int sum = 0;
         for (int i = 16 * half; i < 16 * half + 16; ++i) {
-          const float shifted = x[i] * inverse + 0x1.8p23f;  // its low bits are the nearest integer
-          sum += span.code[g * kGroup + i] = read<int>(&shifted);
+          sum += span.code[g * kGroup + i] = nearest_byte(x[i] * inverse);
         }
         span.half_sum[half][g] = span.scale[g] * sum;
       }

@@ -1,6 +1,7 @@
 // The kernels that work on one row of numbers.
 #pragma once
 
+#include "formats/legacy.h"
 #include "kernels/vectors.h"
 
 namespace moebox {
@@ -25,11 +26,39 @@ void expand(const u8* weights, int count, float* out) {
   }
 }
 
+// Of a group. Compared as integers, a NaN is the largest, and so it reaches the group's scale.
+MOEBOX_INLINE float largest_size(const float* group) {
+  int bits = 0;
+  for (int i = 0; i < kGroup; ++i) bits = greater(bits, read<int>(group + i) & 0x7fffffff);
+  return float_from_bits(bits);
+}
+
+MOEBOX_INLINE i8 nearest_byte(float value) {
+  const float shifted = value + 0x1.8p23f;  // its low bits are the nearest integer
+  return read<int>(&shifted);
+}
+
 void to_half(const float* x, int count, u8* out) {
   each_vector(count, [&](int i, int lanes) {
     const Shorts halves = narrow(load_some(x + i, lanes));
     __builtin_memcpy(out + 2 * i, &halves, 2 * lanes);
   });
+}
+
+void to_q8_0(const float* x, int count, u8* out) {
+  for (int at = 0; at < count; at += kGroup, out += Q8_0::kBytes) {
+    float group[kGroup] = {};
+    __builtin_memcpy(group, x + at, sizeof(float) * lesser(kGroup, count - at));
+    const float scale = largest_size(group) / 127, inverse = scale > kNegligible ? 1 / scale : 0;
+    to_half(&scale, 1, out);
+    for (int i = 0; i < kGroup; ++i) out[2 + i] = nearest_byte(group[i] * inverse);
+  }
+}
+
+void store_row(const float* x, int count, int type, u8* out) {
+  if (type == F16::kType) return to_half(x, count, out);
+  if (type == Q8_0::kType) return to_q8_0(x, count, out);
+  __builtin_memcpy(out, x, sizeof(float) * count);
 }
 
 void norm(const float* x, const float* weight, int count, float epsilon, float* out) {

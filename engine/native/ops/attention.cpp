@@ -3,8 +3,7 @@
 namespace moebox {
 
 void run(const Attention& op, Context c) {
-  remember(c, op.cache, op.k, Part::kKeys);
-  remember(c, op.cache, op.v, Part::kValues);
+  remember(c, op.cache, op.k, op.v);
   const std::span<Run> runs(c.shared.take<Run>(c.step.segments.size()), c.step.segments.size());
   std::ranges::transform(c.step.segments, runs.begin(), [](const Segment& segment) {
     return Run{&segment, segment.start, segment.count(), segment.first_row};

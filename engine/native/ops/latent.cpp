@@ -106,7 +106,7 @@ void attend_expanded(const LatentAttention& op, const Kernels& kernels, Scratch 
   const Sizes size(op);
   const CachedHead cached = cached_head(kernels, op.cache, segment, 0);
   const Matrix to_keys = key_matrix(op, kernels, head, own);
-  float* const latents = own.take<float>(kTileTokens * size.cached());
+  float* const latents = own.take<float>(kTileTokens * size.cached() + kGroup);  // a last block may run over
   float* const results = own.take<float>(kAttendQueries * (size.value + 2));
   u8* const attend_memory = own.take<u8>(attend_scratch(size.key(), size.value));
 
@@ -159,8 +159,7 @@ void attend_expanded(const LatentAttention& op, const Kernels& kernels, Scratch 
 
 void run(const LatentAttention& op, Context c) {
   const Sizes size(op);
-  remember(c, op.cache, op.latent, Part::kKeys);
-  remember(c, op.cache, op.k_rotated, Part::kKeys, size.rank);
+  remember(c, op.cache, op.latent, op.k_rotated);
 
   Run runs[kAbsorbedTokens];
   int rows[kAbsorbedTokens];

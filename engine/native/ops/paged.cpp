@@ -1,9 +1,6 @@
 #include "ops/paged.h"
 
 #include <cmath>
-#include <cstring>
-
-#include "formats/floats.h"
 
 namespace moebox {
 namespace {
@@ -80,8 +77,9 @@ void RunningSoftmax::finish(int size, float* out) const {
 }
 
 CachedHead cached_head(const Kernels& kernels, const Cache& cache, const Segment& segment, int head) {
-  const size_t number = kernels.formats[cache.type].block_bytes;
-  const size_t key_bytes = number * cache.key_size, value_bytes = number * cache.value_size;
+  const FormatKernels& format = kernels.formats[cache.type];
+  const size_t key_bytes = divide_up(cache.key_size, format.block_values) * format.block_bytes;
+  const size_t value_bytes = divide_up(cache.value_size, format.block_values) * format.block_bytes;
   const size_t head_bytes = kPageTokens * (key_bytes + value_bytes);
   return {.base = cache.data + head * head_bytes,
           .page_bytes = cache.heads * head_bytes,
@@ -94,21 +92,21 @@ CachedHead cached_head(const Kernels& kernels, const Cache& cache, const Segment
           .pages = segment.pages[cache.group].data()};
 }
 
-void remember(const Context& c, const Cache& cache, const Buffer& source, Part part, int offset) {
-  const int size = source.width / cache.heads, number = c.kernels.formats[cache.type].block_bytes;
+void remember(const Context& c, const Cache& cache, const Buffer& keys, const Buffer& values) {
   for (const Segment& segment : c.step.segments) {
-    c.each_row(segment.count(), [&](int index, int) {
+    c.each_row(segment.count(), [&](int index, int thread) {
       const int position = segment.start + index, slot = position % kPageTokens;
-      for (int h = 0; h < cache.heads; ++h) {
+      const float *key = keys.row(segment.first_row + index), *value = values.row(segment.first_row + index);
+      if (!cache.value_size) {
+        float* const joined = c.own(thread).take<float>(cache.key_size);
+        std::copy_n(value, values.width, std::copy_n(key, keys.width, joined));
+        key = joined;
+      }
+      for (int h = 0; h < cache.heads; ++h, key += cache.key_size, value += cache.value_size) {
         const CachedHead head = cached_head(c.kernels, cache, segment, h);
-        u8* target = const_cast<u8*>(head.page(position)) + offset * number +
-                     (part == Part::kKeys ? slot * head.key_bytes : head.values_offset + slot * head.value_bytes);
-        const float* values = source.row(segment.first_row + index) + h * size;
-        if (cache.type == F16::kType) {
-          c.kernels.to_half(values, size, target);
-        } else {
-          std::memcpy(target, values, size * sizeof(float));
-        }
+        u8* const page = const_cast<u8*>(head.page(position));
+        c.kernels.store(key, cache.key_size, cache.type, page + slot * head.key_bytes);
+        c.kernels.store(value, cache.value_size, cache.type, page + head.values_offset + slot * head.value_bytes);
       }
     });
   }

@@ -7,7 +7,7 @@
 
 namespace moebox {
 
-// [page][head][the keys of kPageTokens tokens, then their values]
+// [page][head][the keys of kPageTokens tokens, then their values]. In Q8_0, a row is padded to whole blocks.
 struct Cache {
   u8* data;
   int type, group, heads, key_size, value_size;
@@ -15,9 +15,8 @@ struct Cache {
 
 CachedHead cached_head(const Kernels& kernels, const Cache& cache, const Segment& segment, int head);
 
-// Stores the step's rows of `source`, an equal share for each head, in the keys or values from `offset` on.
-enum class Part { kKeys, kValues };
-void remember(const Context& c, const Cache& cache, const Buffer& source, Part part, int offset = 0);
+// Stores the step's keys and values. In a cache without values, `values` goes on the end of each key.
+void remember(const Context& c, const Cache& cache, const Buffer& keys, const Buffer& values);
 
 // Consecutive tokens of a segment, and their first row in a Query's buffers.
 struct Run {
