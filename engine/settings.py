@@ -10,6 +10,7 @@ from engine.errors import MoeboxError
 
 Isa = Literal["portable", "neon", "avx2", "avx512", "amx"]
 CacheType = Literal["f16", "f32", "q8_0"]
+Reasoning = Literal["auto", "on", "off"]
 
 MAX_TOKENS = 1 << 24
 MAX_BATCH = 256
@@ -50,6 +51,9 @@ class Settings(BaseModel):
     min_p: float | None = Field(default=None, ge=0, le=1, description="For requests that give no min_p.")
     max_new_tokens: int | None = Field(
         default=None, ge=1, le=MAX_TOKENS, description="The most tokens in a reply, for requests that give no limit."
+    )
+    reasoning: Reasoning | None = Field(
+        default=None, description="Force a model's reasoning on or off, for requests that do not choose."
     )
     chat_template: str | None = Field(
         default=None,
