@@ -14,7 +14,7 @@ from engine.graph.weights import Linear, Weight
 from engine.modelfile.metadata import DOWNLOAD_AGAIN
 from engine.modelfile.model import ModelFile
 
-MAX_LAYERS = 1024
+MAX_LAYERS = 256  # twice the deepest published model; it bounds the time that a header can cost
 LAYER_PREFIX = re.compile(r"blk\.([0-9]{1,4})\.(nextn\.)?")
 
 
