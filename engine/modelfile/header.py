@@ -9,6 +9,7 @@ import struct
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
@@ -24,7 +25,7 @@ Tally = Counter[str]  # what a model's headers have used so far: the limits hold
 
 # The largest published headers hold about 15 MiB, 800,000 strings, 100 keys and 2,000 tensors.
 MAX_HEADER_BYTES = 40 * MIB
-MAX_STRINGS = 2_000_000
+MAX_STRINGS = 1_600_000
 MAX_KEYS = 4096
 MAX_TENSORS = 8192
 MAX_NAME_BYTES = 256
@@ -128,8 +129,13 @@ class _Cursor:
         return data
 
     def scalar(self, layout: str) -> int:
-        value: int = struct.unpack(layout, self.take(struct.calcsize(layout)))[0]
+        value: int = self.unpack(layout)[0]
         return value
+
+    def unpack(self, layout: str) -> tuple[Any, ...]:
+        start, self.position = self.position, self.position + struct.calcsize(layout)
+        self._fetch(self.position)
+        return struct.unpack_from(layout, self._data, start)
 
     def length(self, what: str, least_bytes: int, limit: int, used: int = 0) -> int:
         count = self.scalar("<Q")
@@ -157,12 +163,13 @@ class _Cursor:
     def strings(self) -> PackedStrings:
         count = self.count("strings", least_bytes=8, limit=MAX_STRINGS)
         data, length_at = self._data, struct.Struct("<Q").unpack_from
-        end, fetched = self.position, len(data)
-        for _ in range(count):
-            if end + 8 > fetched:
+        end = self.position
+        for _ in itertools.repeat(None, count):
+            try:  # cheaper than a test, in the loop that takes most of a header's time
+                end += 8 + length_at(data, end)[0]
+            except (struct.error, OverflowError):
                 self._fetch(end + 8)
-                fetched = len(data)
-            end += 8 + length_at(data, end)[0]
+                end += 8 + length_at(data, end)[0]
         return PackedStrings(self.take(end - self.position), count)
 
     def _fetch(self, end: int) -> None:
@@ -222,7 +229,7 @@ def _read_tensor_entry(cursor: _Cursor) -> tuple[str, GGMLQuantizationType, tupl
     rank = cursor.scalar("<I")
     if not 1 <= rank <= 4:
         raise cursor.damaged(f"the tensor {name!r} has {rank} dimensions")
-    *sizes, type_id, offset = struct.unpack(f"<{rank}QIQ", cursor.take(8 * rank + 12))
+    *sizes, type_id, offset = cursor.unpack(f"<{rank}QIQ")
     try:
         kind = GGMLQuantizationType(type_id)
     except ValueError:

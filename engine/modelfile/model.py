@@ -108,13 +108,15 @@ def _only_model(folder: Path) -> ModelFile:
         if model:
             return model
         refuse_checkpoint(folder)
+    for snapshot in sorted(folder.glob("snapshots/*")):
+        refuse_checkpoint(snapshot)
     others = f" ({_listed(companions, '; ')})" if companions else ""
     raise MoeboxError(f"{folder} holds no model{others}", "give a .gguf file or its folder")
 
 
 def _scan(folder: Path, place: str, companions: list[str]) -> tuple[ModelFile | None, list[str], list[MoeboxError]]:
-    """The first model in a place, the file names of them all, and what is wrong with the files that are damaged."""
-    first, seen = None, set[Path]()
+    """A place's model if it has just one, the file name of each, and what is wrong with each damaged file."""
+    only, seen = None, set[Path]()
     names: dict[Path, str] = {}  # by the real file, since links to one model are one model
     faults: list[MoeboxError] = []
     for path in sorted(folder.glob(f"{place}.[gG][gG][uU][fF]")):
@@ -131,9 +133,9 @@ def _scan(folder: Path, place: str, companions: list[str]) -> tuple[ModelFile | 
         else:
             names.setdefault(model.paths[0].resolve(), str(name))
             seen.update(model.paths)
-            first = model if len(names) == 1 else None
-            del model
-    return first, list(names.values()), faults
+            only = model if len(names) == 1 else None
+            del model  # or it would be held while the next header is read
+    return only, list(names.values()), faults
 
 
 def _listed(items: Sequence[str], between: str = ", ") -> str:

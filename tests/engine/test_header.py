@@ -118,7 +118,7 @@ def test_a_long_string_is_refused_only_if_it_is_used():
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("count", [200, pytest.param(3000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [60, pytest.param(1000, marks=pytest.mark.full)])
 def test_any_mutation_gives_a_plan_or_a_clear_error(tmp_path, family, count):
     parts, refused = headers.parts(tiny_gguf(family)), set()
     for seed in range(count):

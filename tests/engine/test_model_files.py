@@ -108,7 +108,7 @@ def test_shards_that_do_not_belong_together(shards, tmp_path, keys, tensors, mes
     paths = headers.write_shards(tmp_path / "m.gguf", shards)
     for given in (tmp_path, paths[0], paths[2]):
         assert re.search(message, refusal(given))
-    assert paths[1].name in refusal(paths[1]) or "should hold" in message
+    assert re.search(f"{message}|is shard .* by its header", refusal(paths[1]))
 
 
 def test_a_renamed_shard_is_told_its_name(shards, tmp_path):
@@ -196,3 +196,12 @@ def test_a_checkpoint_gets_a_command_that_a_shell_reads_rightly(tmp_path, monkey
         assert (source, rest) == (str(folder), ["--type", "Q8_0", ""])
         assert re.fullmatch(r"\w.*\.gguf", out) and not (tmp_path / out).exists()
         (tmp_path / out).touch()
+
+
+def test_a_cached_checkpoint_is_converted_under_its_repos_name(tmp_path):
+    snapshot = tmp_path / "models--org--Tiny-1B/snapshots/0123"
+    snapshot.mkdir(parents=True)
+    for name in ("config.json", "model.safetensors"):
+        (snapshot / name).touch()
+    for given in (snapshot, snapshot.parents[1]):
+        assert refusal(given).endswith(f"moebox convert {snapshot} Tiny-1B-Q8_0.gguf --type Q8_0")

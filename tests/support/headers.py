@@ -32,7 +32,8 @@ OPTIONAL_KEYS = """expert_count expert_used_count expert_group_count expert_grou
 expert_weights_scale expert_shared_count leading_dense_block_count nextn_predict_layers attention.key_length
 attention.value_length attention.sliding_window attention.scale rope.dimension_count rope.scale_linear
 rope.scaling.type rope.scaling.factor rope.scaling.original_context_length rope.scaling.yarn_log_multiplier
-rope.scaling.attn_factor rope.scaling.yarn_beta_fast rope.scaling.yarn_beta_slow"""
+rope.scaling.attn_factor rope.scaling.yarn_beta_fast rope.scaling.yarn_beta_slow rope.scaling.yarn_ext_factor
+attention.sliding_window_pattern attention.key_length_mla attention.value_length_mla expert_weights_norm"""
 
 
 def text(value):
