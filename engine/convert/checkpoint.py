@@ -1,33 +1,26 @@
 """A checkpoint's files, and the weights in them."""
 
-import json
-import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Iterable
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
-
-from engine.convert.documents import (
-    DOWNLOAD_AGAIN,
-    Document,
-    damaged,
-    read_optional,
-    refuse_lfs_pointer,
-    unreadable,
-)
+from engine.convert.documents import DOWNLOAD_AGAIN, Document, damaged, read_optional
+from engine.convert.shards import read_shard
+from engine.convert.weights import FLOATS, FP8, BlockScales, Weight
 from engine.errors import MoeboxError
 
-Rows = NDArray[np.float32]
-
 USE_GGUF = "use a GGUF file of this model"
-CHUNK_VALUES = 1 << 20
-_SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
-_OPTIONAL = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
-_STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_INDEX = ".index.json"
+_WEIGHTS = ("model.safetensors", f"model.safetensors{_INDEX}", "pytorch_model.bin", f"pytorch_model.bin{_INDEX}")
+_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tiktoken.model")
+_OPTIONAL = (
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+_WRONG_CONFIG = "use the config.json that belongs to these weights"
 
 
 def checkpoint_files(names: Iterable[str]) -> list[str]:
@@ -35,52 +28,24 @@ def checkpoint_files(names: Iterable[str]) -> list[str]:
     present = {name for name in names if "/" not in name}
     if "config.json" not in present:
         raise MoeboxError("the checkpoint has no config.json", "give a model as transformers saves it")
-    if _SINGLE in present:
-        weights = [_SINGLE]
-    elif _INDEX in present:
-        # Mistral's repositories hold a second copy of the weights, in their own layout.
-        shards = (name for name in present if name.endswith(".safetensors") and not name.startswith("consolidated"))
-        weights = [_INDEX, *sorted(shards)]
-    else:
+    weights = [_weights_file(present)]
+    # Beside the shards may lie a trainer's own .bin files, or Mistral's second copy of the weights in its own layout.
+    if weights[0] == f"model.safetensors{_INDEX}":
+        weights += sorted(name for name in present if name.endswith(".safetensors") and "consolidated" not in name)
+    elif weights[0] == f"pytorch_model.bin{_INDEX}":
+        weights += sorted(name for name in present if name.endswith(".bin") and name.startswith("pytorch_model"))
+    if present.isdisjoint(_TOKENIZERS):
         raise MoeboxError(
-            f"the checkpoint has neither {_SINGLE} nor {_INDEX}",
-            f"download its safetensors weights (.bin files are not read), or {USE_GGUF}",
+            f"the checkpoint has no {' or '.join(_TOKENIZERS)}", "copy it from the model that this one was made from"
         )
-    if "tokenizer.json" not in present:
-        raise MoeboxError("the checkpoint has no tokenizer.json", "copy it from the model that this one was made from")
-    return ["config.json", "tokenizer.json", *(name for name in _OPTIONAL if name in present), *weights]
+    return ["config.json", *(name for name in (*_TOKENIZERS, *_OPTIONAL) if name in present), *weights]
 
 
-@dataclass(frozen=True)
-class Weight:
-    """A stored tensor, seen as rows. A vector is a column: one value a row."""
-
-    path: Path
-    offset: int
-    dtype: str
-    shape: tuple[int, ...]
-
-    @property
-    def width(self) -> int:
-        return self.shape[-1] if len(self.shape) > 1 else 1
-
-    def rows(self, start: int, stop: int) -> Rows:
-        # Read, not mapped: memory stays at one chunk, and a file that shrinks is an error rather than SIGBUS.
-        storage, count = np.dtype(_STORAGE[self.dtype]), (stop - start) * self.width
-        try:
-            stored = np.fromfile(self.path, storage, count, offset=self.offset + start * self.width * storage.itemsize)
-        except OSError as error:
-            raise unreadable(self.path, error) from error
-        if stored.size != count:
-            raise MoeboxError(f"{self.path} changed while it was read", "try again when it is complete")
-        values = (stored.astype(np.uint32) << 16).view(np.float32) if self.dtype == "BF16" else stored
-        return values.astype(np.float32, copy=False).reshape(-1, self.width)
-
-    def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[Rows]:
-        stop = math.prod(self.shape) // self.width if stop is None else stop
-        step = max(1, CHUNK_VALUES // self.width)
-        for first in range(start, stop, step):
-            yield self.rows(first, min(first + step, stop))
+def _weights_file(present: Iterable[str]) -> str:
+    for name in _WEIGHTS:
+        if name in present:
+            return name
+    raise MoeboxError(f"the checkpoint has no {' or '.join(_WEIGHTS)}", f"download its weights, or {USE_GGUF}")
 
 
 class _Index(Document):
@@ -90,14 +55,15 @@ class _Index(Document):
 class Checkpoint:
     """Hands each weight out once, so that what no family asked for can be named."""
 
-    def __init__(self, folder: Path, files: list[str]) -> None:
-        shards = [_SINGLE] if _SINGLE in files else read_optional(_Index, folder / _INDEX).weight_map.values()
-        self._folder = folder
+    def __init__(self, folder: Path, files: list[str], fp8_block: tuple[int, int] | None) -> None:
+        first = _weights_file(files)
+        shards = read_optional(_Index, folder / first).weight_map.values() if first.endswith(_INDEX) else [first]
+        self._folder, self._fp8_block = folder, fp8_block
         self._weights: dict[str, Weight] = {}
         for shard in sorted(set(shards)):
             if shard not in files:
                 raise MoeboxError(f"the shard {shard!r} is missing from {folder}", DOWNLOAD_AGAIN)
-            for name, weight in _read_shard(folder / shard):
+            for name, weight in read_shard(folder / shard).items():
                 if name in self._weights:
                     raise damaged(folder, f"the tensor {name} is in both {self._weights[name].path.name} and {shard}")
                 # Old checkpoints store this buffer, which transformers computes again from the config.
@@ -108,42 +74,41 @@ class Checkpoint:
         return name in self._weights
 
     def take(self, name: str, *shape: int) -> Weight:
+        """A tensor of real numbers. One in FP8 comes with its scales."""
+        block = self._fp8_block if len(shape) > 1 else None
+        weight = self.take_stored(name, (*FLOATS, FP8) if block else FLOATS, *shape)
+        if not block or weight.dtype != FP8:
+            return weight
+        blocks = (-(-size // step) for size, step in zip(shape[-2:], block, strict=True))
+        factors = self.take_stored(f"{name}_scale_inv", FLOATS, *shape[:-2], *blocks)
+        return dataclasses.replace(weight, scales=BlockScales(factors, *block))
+
+    def take_stored(self, name: str, dtypes: tuple[str, ...], *shape: int) -> Weight:
         weight = self._weights.pop(name, None)
         if weight is None:
             raise MoeboxError(f"{self._folder} lacks the tensor {name}", DOWNLOAD_AGAIN)
-        if weight.dtype not in _STORAGE:
+        if weight.dtype not in dtypes:
             raise MoeboxError(
-                f"the tensor {name} is stored as {weight.dtype}", f"use a checkpoint in one of {', '.join(_STORAGE)}"
+                f"the tensor {name} is stored as {weight.dtype}, and config.json implies {' or '.join(dtypes)}",
+                _WRONG_CONFIG,
             )
         if weight.shape != shape:
             raise MoeboxError(
                 f"the tensor {name} has the shape {list(weight.shape)}, and config.json implies {list(shape)}",
-                "use the config.json that belongs to these weights",
+                _WRONG_CONFIG,
             )
         return weight
+
+    def discard(self, prefix: str) -> bool:
+        """Tells whether any tensor's name began so."""
+        before = len(self._weights)
+        self._weights = {name: weight for name, weight in self._weights.items() if not name.startswith(prefix)}
+        return len(self._weights) < before
 
     def require_all_taken(self) -> None:
         if self._weights:
             raise MoeboxError(
                 f"{self._folder} holds tensors that the model in its config.json does not use "
                 f"({len(self._weights)}, such as {min(self._weights)})",
-                "use the config.json that belongs to these weights, and merge any adapter first",
+                f"{_WRONG_CONFIG}, and merge any adapter first",
             )
-
-
-def _read_shard(path: Path) -> Iterator[tuple[str, Weight]]:
-    """The library checks the header against the file; it does not tell offsets, and reads BF16 only through torch."""
-    try:
-        with path.open("rb") as file:
-            refuse_lfs_pointer(path, file.peek().decode("latin-1"))
-            with safe_open(path, "numpy") as checked:
-                names = checked.keys()
-            length = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(length))
-    except OSError as error:
-        raise unreadable(path, error) from error
-    except SafetensorError as error:
-        raise MoeboxError(f"{path} is damaged or cut short ({error})", DOWNLOAD_AGAIN) from error
-    for name in names:
-        entry = header[name]
-        yield name, Weight(path, 8 + length + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))

@@ -15,6 +15,7 @@ from engine.convert.checkpoint import Checkpoint, checkpoint_files
 from engine.convert.documents import read_json, unreadable
 from engine.convert.encoding import OutputType, Tensor
 from engine.convert.families import parse_config
+from engine.convert.families.quantization import BlockFp8
 from engine.convert.vocabulary import add_vocabulary
 from engine.errors import MoeboxError
 from engine.units import format_bytes
@@ -26,7 +27,11 @@ def convert(source: Path, out: Path, kind: OutputType, progress: Progress | None
     """Writes the checkpoint in the folder `source` to `out`, and returns what the user should know of the result."""
     files = checkpoint_files(_list_folder(source))
     model = parse_config(read_json(source / "config.json"))
-    checkpoint = Checkpoint(source, files)
+    quantization = model.quantization_config
+    checkpoint = Checkpoint(
+        source, files, quantization.weight_block_size if isinstance(quantization, BlockFp8) else None
+    )
+    notes = list(model.leave_out(checkpoint))
     tensors = list(model.tensors(checkpoint))
     checkpoint.require_all_taken()
 
@@ -34,11 +39,13 @@ def convert(source: Path, out: Path, kind: OutputType, progress: Progress | None
     header.add_file_type(LlamaFileType.ALL_F32 if kind == "F32" else LlamaFileType[f"MOSTLY_{kind}"])
     header.add_quantization_version(GGML_QUANT_VERSION)
     model.add_keys(header)
-    notes = add_vocabulary(header, source, model)
+    notes += add_vocabulary(header, source, model)
     for tensor in tensors:
         header.add_tensor_info(
             tensor.name, tensor.shape, np.dtype(np.float32), tensor.nbytes(kind), tensor.stored_type(kind)
         )
+    if any(tensor.role == "mxfp4" for tensor in tensors):
+        notes.append(f"the experts keep the checkpoint's MXFP4 blocks, and only the rest is {kind}")
     if wider := [tensor.name for tensor in tensors if tensor.stored_type(kind) != tensor.wanted_type(kind)]:
         notes.append(
             f"{len(wider)} of {len(tensors)} tensors, such as {wider[0]}, are kept as F16: "

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -63,11 +63,14 @@ def read_optional(kind: type[D], path: Path) -> D:
 
 
 def parse(kind: type[D], content: dict[str, Any], name: str) -> D:
-    """A null counts as an absent key, as it does in transformers."""
+    """A null counts as an absent key, except in a field that may be None."""
+    nullable = {key for key, field in kind.model_fields.items() if type(None) in get_args(field.annotation)}
     try:
-        return kind.model_validate({key: value for key, value in content.items() if value is not None})
+        return kind.model_validate({key: it for key, it in content.items() if it is not None or key in nullable})
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"]))
         problem = "is missing" if first["type"] == "missing" else f"is {first['input']!r:.80} ({first['msg']})"
-        raise MoeboxError(f"in {name}, {field} {problem}", f"correct it, or {DOWNLOAD_AGAIN}") from error
+        unsupported = first["type"] in ("literal_error", "union_tag_invalid", "too_long")
+        remedy = "choose another model: Moebox cannot run this one exactly" if unsupported else None
+        raise MoeboxError(f"in {name}, {field} {problem}", remedy or f"correct it, or {DOWNLOAD_AGAIN}") from error

@@ -3,17 +3,19 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
+from numpy.typing import NDArray
 
-from engine.convert.checkpoint import Rows
 from engine.convert.documents import DOWNLOAD_AGAIN
 from engine.errors import MoeboxError
 
 OutputType = Literal["F32", "F16", "BF16", "Q8_0", "Q4_0"]
 KINDS: tuple[OutputType, ...] = get_args(OutputType)
+Role = Literal["matrix", "head", "exact", "mxfp4"]
+Chunks = Iterator[NDArray[Any]]  # whole rows, in order: F32 values, or finished blocks for the role "mxfp4"
 
 _F16_MAX = float(np.finfo(np.float16).max)
 _LARGEST = {"F16": _F16_MAX, "Q8_0": 127 * _F16_MAX, "Q4_0": 8 * _F16_MAX}  # a block's scale is an F16
@@ -23,12 +25,14 @@ _LARGEST = {"F16": _F16_MAX, "Q8_0": 127 * _F16_MAX, "Q4_0": 8 * _F16_MAX}  # a 
 class Tensor:
     name: str
     shape: tuple[int, ...]
-    chunks: Iterator[Rows]  # whole rows, in order; nothing is read until they are asked for
-    role: Literal["matrix", "head", "exact"]
+    chunks: Chunks  # nothing is read until they are asked for
+    role: Role
 
     def wanted_type(self, kind: OutputType) -> GGMLQuantizationType:
         if self.role == "exact":
             return GGMLQuantizationType.F32
+        if self.role == "mxfp4":
+            return GGMLQuantizationType.MXFP4
         # An error in the head goes straight into the logits, so llama.cpp's own Q4_0 keeps it wider too.
         return GGMLQuantizationType["Q8_0" if self.role == "head" and kind == "Q4_0" else kind]
 
@@ -40,6 +44,9 @@ class Tensor:
         return math.prod(quants.quant_shape_to_byte_shape(self.shape, self.stored_type(kind)))
 
     def encode(self, kind: OutputType) -> Iterator[bytes]:
+        if self.role == "mxfp4":
+            yield from (blocks.tobytes() for blocks in self.chunks)
+            return
         stored = self.stored_type(kind)
         for rows in self.chunks:
             peak = float(np.abs(rows).max())

@@ -17,10 +17,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 
 from engine.convert import check_config, checkpoint_files, convert
-from engine.convert.families import layer
 from engine.errors import MoeboxError
 from engine.modelfile.model import open_model
 from engine.text.tokenizer import Tokenizer
@@ -29,6 +27,8 @@ from tests.support.models import (
     CHAT_TEMPLATE,
     FAMILIES,
     ROOT,
+    edit_json,
+    edit_weights,
     real_gguf,
     tiny_checkpoint,
     tiny_gguf,
@@ -37,12 +37,13 @@ from tests.support.models import (
 
 TOKENS = np.random.default_rng(0).integers(0, 512, 96).tolist()
 UP = "model.layers.1.mlp.up_proj.weight"
+PLAIN = ("llama", "granitemoe")  # test_families.py has the rest
 MOEBOX = Path(sys.executable).with_name("moebox")
 
 
 @pytest.fixture(scope="module")
 def originals(tmp_path_factory):
-    return {family: tiny_checkpoint(tmp_path_factory.mktemp(family), family) for family in FAMILIES}
+    return {family: tiny_checkpoint(tmp_path_factory.mktemp(family), family) for family in PLAIN}
 
 
 @pytest.fixture
@@ -54,16 +55,6 @@ def folder(originals, tmp_path):
 def out(tmp_path):
     (tmp_path / "out").mkdir()
     return tmp_path / "out" / "model.gguf"
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def edit_weights(folder, change):
-    weights = {name: weight.clone() for name, weight in load_file(folder / "model.safetensors").items()}
-    change(weights)
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
 def shard(folder):
@@ -83,7 +74,7 @@ def assert_refused(folder, out, message, kind="F16"):
     assert not list(out.parent.iterdir())
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", PLAIN)
 @pytest.mark.parametrize(
     ("kind", "bound"), [("F32", 1e-5), ("F16", 0.003), ("BF16", 0.03), ("Q8_0", 0.08), ("Q4_0", 0.5)]
 )
@@ -94,7 +85,7 @@ def test_llamacpp_agrees_with_transformers(originals, family, kind, bound):
     assert (errors.max() if kind == "F32" else np.median(errors)) < bound
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", PLAIN)
 @pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0", "Q4_0"])
 def test_each_tensor_is_the_f32_one_in_its_type(family, kind):
     exact, stored = (gguf.GGUFReader(tiny_gguf(family, each)).tensors for each in ("F32", kind))
@@ -137,23 +128,6 @@ def test_rope_settings_as_transformers_4_wrote_them(folder, out):
     assert disagreement(out, folder) < 1e-4
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_tiny_models_show_a_wrong_rope_layout(originals, out, monkeypatch, family):
-    monkeypatch.setattr(layer, "_pair_halves", lambda weight, _: weight.chunks())
-    convert(originals[family], out, "F32")
-    assert disagreement(out, originals[family]) > 1
-
-
-def test_the_tiny_models_show_swapped_gate_and_up(originals, tmp_path, out):
-    def swap(weights):
-        weights |= {name: weight.roll(256, 1) for name, weight in weights.items() if "input_linear" in name}
-
-    folder = shutil.copytree(originals["granitemoe"], tmp_path / "swapped")
-    edit_weights(folder, swap)
-    convert(folder, out, "F32")
-    assert disagreement(out, originals["granitemoe"]) > 1
-
-
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_16_bit_checkpoints(folder, out, dtype):
     edit_weights(folder, lambda weights: weights.update({name: each.to(dtype) for name, each in weights.items()}))
@@ -178,7 +152,7 @@ def test_sharded_equals_single(folder, out):
 
 
 def test_chunked_equals_whole(originals, out, monkeypatch):
-    monkeypatch.setattr("engine.convert.checkpoint.CHUNK_VALUES", 256 * 7)
+    monkeypatch.setattr("engine.convert.weights.CHUNK_VALUES", 256 * 7)
     convert(originals["granitemoe"], out, "Q8_0")
     assert out.read_bytes() == tiny_gguf("granitemoe", "Q8_0").read_bytes()
 
@@ -236,7 +210,7 @@ def test_bad_tensors(folder, out, change, message):
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
 def test_a_missing_file(folder, out, name):
     (folder / name).unlink()
-    assert_refused(folder, out, f"has (no|neither) {name}")
+    assert_refused(folder, out, f"has no {name}")
 
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"])
@@ -270,7 +244,7 @@ def test_an_index_cannot_reach_outside_its_folder(folder, out):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "'mamba', which Moebox cannot convert.*granitemoe, llama"),
+        ({"model_type": "mamba"}, "'mamba', which Moebox cannot convert.*granitemoe, kimi_k2, llama"),
         ({"model_type": ["llama"]}, "cannot convert"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, r"already quantised \(awq\)"),

@@ -1,9 +1,11 @@
 """Models for tests: small random ones of each family, and published ones, as checkpoints and as GGUF files."""
 
+import copy
 import fcntl
 import functools
 import hashlib
 import json
+import math
 import shutil
 import tempfile
 import time
@@ -27,6 +29,26 @@ _SHARED = {
     "bos_token_id": 0,
     "eos_token_id": [2, 0],
 }
+_SMALL = _SHARED | {"intermediate_size": 256}
+YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 32.0, "original_max_position_embeddings": 64}
+_GROUPED = _SMALL | {
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 256,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "n_shared_experts": 1,
+    "routed_scaling_factor": 2.5,
+}
+_LATENT = _GROUPED | {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 256,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 64,
+}
+# By model_type. Windows and YaRN's original contexts are short, so that a test's tokens run past them.
 FAMILIES = {
     "llama": _SHARED | {"intermediate_size": 512},
     "granitemoe": _SHARED
@@ -40,6 +62,35 @@ FAMILIES = {
         "residual_multiplier": 0.625,
         "logits_scaling": 1.5,
     },
+    "mixtral": _SMALL | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen2": _SMALL | {"tie_word_embeddings": True},
+    "qwen3": _SMALL | {"num_attention_heads": 8, "head_dim": 64, "rope_parameters": YARN},
+    "qwen2_moe": _SMALL
+    | {
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 256,
+        "shared_expert_intermediate_size": 512,
+    },
+    "qwen3_moe": _SMALL
+    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "norm_topk_prob": True},
+    "glm4_moe": _GROUPED | {"head_dim": 64, "attention_bias": True, "use_qk_norm": True},
+    "gpt_oss": _SMALL
+    | {
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "sliding_window": 24,
+        # llama.cpp rounds the ends of YaRN's ramp, and gpt-oss does not. With this base they are whole: 0 and 11.
+        "rope_parameters": YARN | {"truncate": False, "rope_theta": (64 / math.tau) ** (32 / 10.99999)},
+    },
+    "deepseek_v2": _LATENT
+    | {
+        "q_lora_rank": None,
+        "n_routed_experts": 4,
+        "n_shared_experts": 2,
+        "rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
+    },
+    "deepseek_v3": _LATENT | {"q_lora_rank": 256, "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
 }
 
 CHAT_TEMPLATE = (
@@ -70,20 +121,25 @@ def tiny_tokenizer(pre_tokenizer=None, corpus=(_CORPUS,), size=500):
     return tokenizer
 
 
-def tiny_checkpoint(folder, family, seed=0, **config):
-    """Weights keep activations near 1, far above transformers' own start, so that every op shows in the logits."""
+def tiny_checkpoint(folder, family, seed=0, like=None, **config):
+    """Weights keep activations near 1, far above transformers' own start, so that every op shows in the logits.
+
+    `like` is the family whose sizes to take, for a model_type that FAMILIES lacks.
+    """
     import torch
     import transformers
 
     transformers.logging.disable_progress_bar()
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **FAMILIES[family] | config)
-    )
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(FAMILIES[like or family] | config))
+    model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(seed)
+    routing_biases = [(name, each) for name, each in model.named_buffers() if name.endswith("correction_bias")]
     with torch.no_grad():
-        for name, weight in sorted(model.named_parameters()):
+        for name, weight in sorted(model.named_parameters()) + routing_biases:
             mean = 1.0 if name.endswith("norm.weight") else 0.0
             weight.normal_(mean, 0.25 if weight.ndim == 1 else weight.shape[-1] ** -0.5, generator=generator)
+            if family == "gpt_oss" and "experts" in name:  # so that some activations reach its clamp, at 7
+                weight *= 5 if "gate_up" in name else 0.1
     folder = Path(folder)
     model.save_pretrained(folder)
     tiny_tokenizer().save(str(folder / "tokenizer.json"))
@@ -95,6 +151,27 @@ def tiny_checkpoint(folder, family, seed=0, **config):
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config))
     return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_weights(folder, change):
+    from safetensors.torch import load_file, save_file
+
+    weights = {name: weight.clone() for name, weight in load_file(folder / "model.safetensors").items()}
+    change(weights)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+def save_bin_shards(folder, weights, count=3):
+    import torch
+
+    places = {name: f"pytorch_model_{at % count + 1:05}-of-{count:05}.bin" for at, name in enumerate(weights)}
+    for shard in set(places.values()):
+        torch.save({name: weight for name, weight in weights.items() if places[name] == shard}, folder / shard)
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": places}))
 
 
 def transformers_logits(folder, tokens):

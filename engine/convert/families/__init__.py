@@ -5,13 +5,31 @@ from typing import Any
 from engine.convert.checkpoint import USE_GGUF
 from engine.convert.documents import parse
 from engine.convert.families.decoder import Decoder
+from engine.convert.families.deepseek import DeepseekV2, DeepseekV3
+from engine.convert.families.glm4moe import Glm4Moe
+from engine.convert.families.gpt_oss import GptOss
 from engine.convert.families.granitemoe import GraniteMoe
-from engine.convert.families.llama import Llama
+from engine.convert.families.llama import Llama, Mistral, Mixtral
+from engine.convert.families.quantization import METHODS
+from engine.convert.families.qwen import Qwen2, Qwen2Moe, Qwen3, Qwen3Moe
+from engine.convert.families.telechat import TeleChat
 from engine.errors import MoeboxError
 
 FAMILIES: dict[str, type[Decoder]] = {
+    "deepseek_v2": DeepseekV2,
+    "deepseek_v3": DeepseekV3,
+    "glm4_moe": Glm4Moe,
+    "gpt_oss": GptOss,
     "granitemoe": GraniteMoe,
+    "kimi_k2": DeepseekV3,
     "llama": Llama,
+    "mistral": Mistral,
+    "mixtral": Mixtral,
+    "qwen2": Qwen2,
+    "qwen2_moe": Qwen2Moe,
+    "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
+    "telechat": TeleChat,
 }
 
 
@@ -22,8 +40,9 @@ def parse_config(config: dict[str, Any]) -> Decoder:
             f"config.json has the model_type {family!r}, which Moebox cannot convert",
             f"choose a model of one of these types: {', '.join(FAMILIES)}",
         )
-    if quantization := config.get("quantization_config"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+    quantization = config.get("quantization_config")
+    method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+    if quantization and method not in METHODS:
         raise MoeboxError(
             f"the checkpoint is already quantised ({method or 'it has a quantization_config'})",
             f"convert the model's original checkpoint, or {USE_GGUF}",

@@ -1,28 +1,31 @@
 """What the families share: a pre-norm decoder with grouped-query attention, under transformers' names."""
 
-from abc import abstractmethod
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from gguf import GGUFWriter
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import model_validator
 
-from engine.convert.checkpoint import Checkpoint, Weight
+from engine.convert.checkpoint import Checkpoint
 from engine.convert.documents import Document
 from engine.convert.encoding import Tensor
+from engine.convert.families.fields import Count, Positive, TokenIds, inexpressible
 from engine.convert.families.layer import Layer
-from engine.convert.families.rope import Positive, Rope, gather_rope
+from engine.convert.families.quantization import Quantization
+from engine.convert.families.rope import Rope, YarnRope, gather_rope
+from engine.convert.weights import Weight
 from engine.errors import MoeboxError
-
-Count = Annotated[int, Field(gt=0, lt=2**31)]
-TokenIds = Annotated[tuple[int, ...], BeforeValidator(lambda it: it if isinstance(it, list) else [it])]
 
 
 class Decoder(Document):
-    """The fields, and their defaults, are those of config.json."""
+    """The fields, and their defaults, are those of config.json. A Literal refuses what GGUF cannot express."""
 
     architecture: ClassVar[str]  # GGUF's name for the family
+    pairs_halves: ClassVar[bool] = False  # whether its RoPE turns neighbours, so that Q and K must be reordered
+    truncates_yarn: ClassVar[bool] = True  # no key says this: readers know it by the family
+    ffn_norm: ClassVar[str] = "ffn_norm"
+    chat_template: ClassVar[str] = ""  # for a checkpoint that has none
 
     architectures: tuple[str, ...] = ()
     vocab_size: Count
@@ -37,14 +40,17 @@ class Decoder(Document):
     hidden_act: Literal["silu", "swish"] = "silu"
     attention_bias: bool = False
     tie_word_embeddings: bool = False
+    rope_theta: Positive = 10000.0
+    partial_rotary_factor: Positive = 1.0
     rope_parameters: Rope
+    quantization_config: Quantization | None = None
     bos_token_id: int | None = None
     eos_token_id: TokenIds = ()
 
     @model_validator(mode="before")
     @classmethod
     def _gather_rope(cls, config: dict[str, Any]) -> dict[str, Any]:
-        return config | {"rope_parameters": gather_rope(config)}
+        return gather_rope(config)
 
     def model_post_init(self, _: Any) -> None:
         if self.architectures and not any(name.endswith("ForCausalLM") for name in self.architectures):
@@ -52,11 +58,16 @@ class Decoder(Document):
                 f"config.json describes a {self.architectures[0]}, which does not generate text",
                 "choose a causal language model",
             )
-        if self.num_attention_heads % self.kv_heads or self.head_size % 2 or not self.head_size:
+        if self.num_attention_heads % self.kv_heads or self.rotated % 2 or not 0 < self.rotated <= self.head_size:
             raise MoeboxError(
-                f"config.json has {self.num_attention_heads} query and {self.kv_heads} key heads of {self.head_size}",
-                "correct it: the size must be even, and the key heads must divide the query heads",
+                f"config.json has {self.num_attention_heads} query and {self.kv_heads} key heads of {self.head_size}, "
+                f"of which RoPE turns {self.rotated}",
+                "correct it: RoPE turns pairs of values, and the key heads must divide the query heads",
             )
+        if self.rotated == self.head_size and self.partial_rotary_factor != 1:
+            raise inexpressible("partial_rotary_factor", self.partial_rotary_factor, 1)
+        if isinstance(rope := self.rope_parameters, YarnRope) and rope.truncate != self.truncates_yarn:
+            raise inexpressible("YaRN's truncate", rope.truncate, self.truncates_yarn)
 
     @property
     def kv_heads(self) -> int:
@@ -66,45 +77,84 @@ class Decoder(Document):
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
+    @property
+    def rotated(self) -> int:
+        return self.head_size
+
+    @property
+    def rope_base(self) -> float:
+        return self.rope_theta
+
+    @property
+    def context(self) -> int:
+        return self.rope_parameters.context(self.max_position_embeddings)
+
     def add_keys(self, header: GGUFWriter) -> None:
         header.add_vocab_size(self.vocab_size)
-        header.add_context_length(self.max_position_embeddings)
+        header.add_context_length(self.context)
         header.add_embedding_length(self.hidden_size)
         header.add_feed_forward_length(self.intermediate_size)
         header.add_block_count(self.num_hidden_layers)
         header.add_head_count(self.num_attention_heads)
+        self.add_head_keys(header)
+        header.add_layer_norm_rms_eps(self.rms_norm_eps)
+        header.add_rope_dimension_count(self.rotated)
+        header.add_rope_freq_base(self.rope_base)
+        self.rope_parameters.add_keys(header)
+        if isinstance(self.rope_parameters, YarnRope):
+            self.add_yarn_magnitude(header, self.rope_parameters)
+
+    def add_yarn_magnitude(self, header: GGUFWriter, yarn: YarnRope) -> None:
+        if yarn.multiplier != 1:
+            header.add_rope_scaling_attn_factors(yarn.multiplier)
+
+    def add_head_keys(self, header: GGUFWriter) -> None:
         header.add_head_count_kv(self.kv_heads)
         header.add_key_length(self.head_size)
         header.add_value_length(self.head_size)
-        header.add_layer_norm_rms_eps(self.rms_norm_eps)
-        header.add_rope_dimension_count(self.head_size)
-        self.rope_parameters.add_keys(header)
+
+    def leave_out(self, checkpoint: Checkpoint) -> Iterator[str]:
+        """Discards the tensors that the file will not hold, and tells the user what of the model is left out."""
+        yield from ()
+
+    def source_names(self, checkpoint: Checkpoint) -> tuple[str, str, str]:
+        """The embedding, the list of layers and the last norm."""
+        return "model.embed_tokens", "model.layers", "model.norm"
 
     def tensors(self, checkpoint: Checkpoint) -> Iterator[Tensor]:
-        embedding = checkpoint.take("model.embed_tokens.weight", self.vocab_size, self.hidden_size)
+        table, layers, norm = self.source_names(checkpoint)
+        width = self.hidden_size
+        embedding = checkpoint.take(f"{table}.weight", self.vocab_size, width)
         head = self._separate_head(checkpoint, embedding)
         yield Tensor("token_embd.weight", embedding.shape, embedding.chunks(), "matrix" if head else "head")
         for index in range(self.num_hidden_layers):
-            layer = Layer(checkpoint, f"model.layers.{index}.", f"blk.{index}.")
-            yield layer.exact("attn_norm.weight", "input_layernorm.weight", self.hidden_size)
+            layer = Layer(checkpoint, index, f"{layers}.{index}.")
+            yield layer.exact("attn_norm.weight", "input_layernorm.weight", width)
             yield from self.attention(layer)
-            yield layer.exact("ffn_norm.weight", "post_attention_layernorm.weight", self.hidden_size)
+            yield layer.exact(f"{self.ffn_norm}.weight", "post_attention_layernorm.weight", width)
             yield from self.feed_forward(layer)
-        yield Layer(checkpoint, "model.", "").exact("output_norm.weight", "norm.weight", self.hidden_size)
+        yield Tensor("output_norm.weight", (width,), checkpoint.take(f"{norm}.weight", width).chunks(), "exact")
         if head:
             yield Tensor("output.weight", head.shape, head.chunks(), "head")
-        yield from self.rope_parameters.tensors(self.head_size)
+        yield from self.rope_parameters.tensors(self.rope_base, self.rotated)
 
     def attention(self, layer: Layer) -> Iterator[Tensor]:
-        size, width, bias = self.head_size, self.hidden_size, self.attention_bias
-        queries, keys = self.num_attention_heads * size, self.kv_heads * size
-        yield from layer.linear("attn_q", "self_attn.q_proj", queries, width, bias, rotary_head=size)
-        yield from layer.linear("attn_k", "self_attn.k_proj", keys, width, bias, rotary_head=size)
-        yield from layer.linear("attn_v", "self_attn.v_proj", keys, width, bias)
-        yield from layer.linear("attn_output", "self_attn.o_proj", width, queries, bias)
+        yield from self.projections(layer, self.attention_bias, self.attention_bias)
 
-    @abstractmethod
-    def feed_forward(self, layer: Layer) -> Iterator[Tensor]: ...
+    def projections(self, layer: Layer, qkv_bias: bool, output_bias: bool) -> Iterator[Tensor]:
+        width, paired = self.hidden_size, self.head_size if self.pairs_halves else None
+        queries, keys = self.num_attention_heads * self.head_size, self.kv_heads * self.head_size
+        yield from layer.linear("attn_q", "self_attn.q_proj", queries, width, qkv_bias, paired)
+        yield from layer.linear("attn_k", "self_attn.k_proj", keys, width, qkv_bias, paired)
+        yield from layer.linear("attn_v", "self_attn.v_proj", keys, width, qkv_bias)
+        yield from layer.linear("attn_output", "self_attn.o_proj", width, queries, output_bias)
+
+    def head_norms(self, layer: Layer) -> Iterator[Tensor]:
+        yield layer.exact("attn_q_norm.weight", "self_attn.q_norm.weight", self.head_size)
+        yield layer.exact("attn_k_norm.weight", "self_attn.k_norm.weight", self.head_size)
+
+    def feed_forward(self, layer: Layer) -> Iterator[Tensor]:
+        yield from layer.mlp("", "mlp", self.intermediate_size, self.hidden_size)
 
     def _separate_head(self, checkpoint: Checkpoint, embedding: Weight) -> Weight | None:
         """A tied model may store its head all the same. transformers unties one that differs from the embedding."""
