@@ -45,6 +45,14 @@ class Home:
     def sockets(self) -> Path:
         return self.path / "sockets"
 
+    @property
+    def profiles(self) -> Path:
+        return self.path / "profiles"
+
+    @property
+    def probes(self) -> Path:
+        return self.path / "probes"
+
     def model_file(self, name: str) -> Path:
         return self.path / "models" / f"{_stem(name)}.gguf"
 

@@ -3,7 +3,7 @@
 import os
 import platform
 from collections.abc import Set
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
@@ -14,23 +14,17 @@ from appliance.hardware.cpu import CPUS, read_cpu
 from appliance.hardware.gpus import survey_gpus
 from appliance.hardware.kernel_files import read_text
 from appliance.hardware.nodes import read_nodes
+from appliance.hardware.pci import unlisted_cards
 from engine.planner.machine import Limits, Machine, Node, parse_cpu_list
 from engine.units import MIB
 
 
-@dataclass(frozen=True)
-class DetectedMachine(Machine):
-    """A Machine that was looked at rather than described. Its notes say what could not be seen, and why."""
-
-    notes: tuple[str, ...] = ()
-
-
-def detect_machine() -> DetectedMachine:
+def detect_machine() -> Machine:
     # The kernel keeps the affinity inside the cgroup's cpuset, so it stands for both.
-    return read_machine(Path("/"), platform.machine(), os.sched_getaffinity(0), pynvml)
+    return survey_machine(Path("/"), platform.machine(), os.sched_getaffinity(0), pynvml)
 
 
-def read_machine(root: Path, arch: str, affinity: Set[int], nvml: ModuleType) -> DetectedMachine:
+def survey_machine(root: Path, arch: str, affinity: Set[int], nvml: ModuleType) -> Machine:
     online = parse_cpu_list(read_text(root / CPUS / "online")) or sorted(affinity)
     nodes = read_nodes(root, affinity)
 
@@ -42,13 +36,13 @@ def read_machine(root: Path, arch: str, affinity: Set[int], nvml: ModuleType) ->
             memory_mib = memory.limit_bytes // MIB
 
     survey = survey_gpus(root, nvml)
-    return DetectedMachine(
+    return Machine(
         cpu=read_cpu(root, arch, online),
         nodes=nodes,
         limits=Limits(cpus if cpus < len(online) else None, memory_mib),
         driver=survey.driver,
         gpus=survey.gpus,
-        notes=survey.notes,
+        notes=(*survey.notes, *unlisted_cards(root, nvidia_listed=bool(survey.gpus))),
     )
 
 

@@ -43,6 +43,8 @@ def _read_gpu(root: Path, nvml: ModuleType, handle: object) -> Gpu:
     capability = _ask(nvml, nvml.nvmlDeviceGetCudaComputeCapability, handle)
     memory = _ask(nvml, nvml.nvmlDeviceGetMemoryInfo, handle)
     pci = _ask(nvml, nvml.nvmlDeviceGetPciInfo, handle)
+    clock_mhz = _ask(nvml, nvml.nvmlDeviceGetMaxClockInfo, handle, nvml.NVML_CLOCK_MEM)
+    bus_bits = _ask(nvml, nvml.nvmlDeviceGetMemoryBusWidth, handle)
     return Gpu(
         name=_ask(nvml, nvml.nvmlDeviceGetName, handle) or "NVIDIA GPU",
         uuid=nvml.nvmlDeviceGetUUID(handle),
@@ -50,9 +52,10 @@ def _read_gpu(root: Path, nvml: ModuleType, handle: object) -> Gpu:
         memory_mib=memory and memory.total // MIB,
         free_mib=memory and memory.free // MIB,
         # An idle card lowers its link's generation to save power, while the width stays what the slot gives.
-        pcie_gen=_ask(nvml, nvml.nvmlDeviceGetMaxPcieLinkGeneration, handle),
-        pcie_width=_ask(nvml, nvml.nvmlDeviceGetCurrPcieLinkWidth, handle),
+        pcie_gen=_ask(nvml, nvml.nvmlDeviceGetMaxPcieLinkGeneration, handle) or None,
+        pcie_width=_ask(nvml, nvml.nvmlDeviceGetCurrPcieLinkWidth, handle) or None,
         node=pci and read_number(root / PCI_NODE.format(pci)),
+        memory_gbps=round(2 * clock_mhz * bus_bits / 8 / 1000) if clock_mhz and bus_bits else None,  # two bits a clock
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Set
 from itertools import groupby
 from pathlib import Path
 
-from appliance.hardware.cpu import one_cpu_per_core
+from appliance.hardware.cpu import one_cpu_per_core, slow_cpus
 from appliance.hardware.kernel_files import read_counters, read_text
 from engine.errors import MoeboxError
 from engine.planner.machine import Node, parse_cpu_list
@@ -49,6 +49,7 @@ def _node(root: Path, cpus: Set[int], memory_bytes: int, available_bytes: int) -
         memory_mib=memory_bytes // MIB,
         available_mib=available_bytes // MIB,
         core_cpus=None if core_cpus == sorted(cpus)[: len(core_cpus)] else _cpu_list(core_cpus),
+        slow_cpus=_cpu_list(slow_cpus(root, cpus)) or None,
     )
 
 

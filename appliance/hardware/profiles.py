@@ -1,66 +1,62 @@
-"""Chooses among the hardware profiles in profiles/cpu and profiles/gpu, and explains the choice."""
+"""Chooses a machine's hardware profiles, and explains the choice."""
 
-from importlib.resources import files
-from typing import TypeVar
-
-import yaml
-from pydantic import BaseModel, ConfigDict
-
-from appliance.hardware.detect import DetectedMachine
+from appliance.hardware.gpu_choice import choose_gpus
+from appliance.hardware.profile_files import NO_GPU, CpuFile, all_profiles, shipped_profiles
+from appliance.home import Home
+from engine.errors import MoeboxError
 from engine.planner.machine import Cpu, Machine, Profile
-from engine.settings import Isa
 
 
-class ProfileFile(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    name: str  # the file's
-    effect: str
-
-
-class CpuMatch(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    arch: str | None = None
-    flags: tuple[str, ...] = ()
-
-    def unmet_by(self, cpu: Cpu) -> str | None:
-        if self.arch not in (None, cpu.arch):
-            return f"it is for {self.arch}, and this CPU is {cpu.arch}"
-        missing = [flag for flag in self.flags if flag not in cpu.flags]
-        return f"this CPU lacks {', '.join(missing)}" if missing else None
-
-
-class CpuProfile(ProfileFile):
-    rank: int  # of the profiles that match, the highest wins
-    match: CpuMatch
-    isa: Isa
-
-
-Kind = TypeVar("Kind", bound=ProfileFile)
-
-
-def choose_profile(machine: Machine) -> Profile:
-    ranked = sorted(_load("cpu", CpuProfile), key=lambda profile: -profile.rank)
-    matching = [profile for profile in ranked if not profile.match.unmet_by(machine.cpu)]
-    cpu = matching[0]  # the portable profile matches everything
-    (gpu,) = _load("gpu", ProfileFile)
+def choose_profile(machine: Machine, home: Home | None = None) -> Profile:
+    folder = (home or Home.from_environment()).profiles
+    files = all_profiles(folder)
+    unmet = {name: _unmet(file, machine.cpu) or _unsafe(file, machine.cpu) for name, file in files.cpu.items()}
+    matching = {name: file for name, file in files.cpu.items() if not unmet[name]}
+    if not matching:
+        raise MoeboxError("no CPU profile matches this machine", f"remove the portable profile from {folder}/cpu")
+    name, cpu = next(iter(matching.items()))
 
     because = f", because this CPU has {', '.join(cpu.match.flags)}" if cpu.match.flags else ""
-    reasons = [f"The CPU profile is {cpu.name}{because}. {cpu.effect}"]
-    for better in ranked[: ranked.index(cpu)]:
-        reasons.append(f"The {better.name} profile is passed over: {better.match.unmet_by(machine.cpu)}.")
-    reasons.append(f"The GPU profile is {gpu.name}. {gpu.effect}")
-    for card in dict.fromkeys(card.name for card in machine.gpus):
-        reasons.append(f"The {card} was found but is not used: this version of Moebox has only the CPU engine.")
-    if isinstance(machine, DetectedMachine):
-        reasons += machine.notes
-    return Profile(f"{cpu.name}+{gpu.name}", tuple(profile.isa for profile in matching), tuple(reasons))
-
-
-def _load(folder: str, kind: type[Kind]) -> list[Kind]:
-    return [
-        kind(name=file.name.removesuffix(".yaml"), **yaml.safe_load(file.read_bytes()))
-        for file in (files("profiles") / folder).iterdir()
-        if file.name.endswith(".yaml")
+    reasons = [f"The CPU profile is {name}{because}. {cpu.effect}"]
+    better = [
+        other
+        for other, file in files.cpu.items()
+        if file.rank > cpu.rank and file.match.arch in (None, machine.cpu.arch)
     ]
+    own = {path.stem for path in files.own if path.parent.name == "cpu"}
+    for other in dict.fromkeys([*better[-1:], *sorted(own - matching.keys())]):
+        reasons.append(f"The {other} profile is passed over: {unmet[other]}.")
+
+    choice = choose_gpus(machine, files.gpu)
+    if not choice.gpus:
+        reasons.append(f"The GPU profile is {NO_GPU}. {files.no_gpu.effect}")
+    reasons += choice.reasons
+    if files.own:
+        reasons.append(f"Profiles from the data folder: {', '.join(str(path) for path in files.own)}.")
+    return Profile(
+        name="+".join([name, *(choice.names or [NO_GPU])]),
+        isas=tuple(dict.fromkeys(file.isa for file in matching.values())),
+        reasons=(*reasons, *machine.notes),
+        image=choice.image,
+        read_efficiency=cpu.read_efficiency,
+        compute_efficiency=cpu.compute_efficiency,
+        core_read_gbps=cpu.core_read_gbps,
+        core_int8_gops=cpu.core_int8_gops,
+        gpus=choice.gpus,
+    )
+
+
+def _unmet(file: CpuFile, cpu: Cpu) -> str | None:
+    match = file.match
+    if match.arch not in (None, cpu.arch):
+        return f"it is for {match.arch}, and this CPU is {cpu.arch}"
+    if match.model and match.model.lower() not in cpu.model.lower():
+        return f"it is for a CPU named {match.model}"
+    missing = [flag for flag in match.flags if flag not in cpu.flags]
+    return f"this CPU lacks {', '.join(missing)}" if missing else None
+
+
+def _unsafe(file: CpuFile, cpu: Cpu) -> str | None:
+    """Whatever a user's profile matches, its kernels need what the shipped profile of their name does."""
+    unmet = _unmet(shipped_profiles().cpu[file.isa], cpu)
+    return unmet and f"the {file.isa} kernels cannot run, as {unmet}"

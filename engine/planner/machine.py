@@ -1,58 +1,84 @@
 """What the planner knows of a computer, and of the profile that was chosen for it."""
 
+import re
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
 
 from engine.settings import Isa
 
 Image = Literal["cpu", "cuda12", "cuda13"]
 HalfType = Literal["f16", "bf16"]
 
+MAX_CPUS = 8192  # Linux's own limit
+
+
+def _shaped(pattern: str, example: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.ASCII):
+            raise ValueError(f"write it like {example}")
+        return text
+
+    return AfterValidator(check)
+
+
+# These bind what people write in a machine file or a profile.
+Name = Annotated[str, _shaped(r"[^\x00-\x1f\x7f-\x9f]{1,200}", "a name, on one short line")]
+Sentence = Annotated[str, _shaped(r"[^\x00-\x1f\x7f-\x9f]{1,1000}", "a sentence, on one line")]
+Count = Annotated[int, Field(ge=0, le=MAX_CPUS)]
+PositiveCount = Annotated[int, Field(ge=1, le=MAX_CPUS)]
+Mebibytes = Annotated[int, Field(ge=0, le=1 << 32)]
+Rate = Annotated[float, Field(ge=0.001, le=1e9)]
+CpuList = Annotated[str, _shaped(r"(\d{1,4}(-\d{1,4})?(, ?\d{1,4}(-\d{1,4})?)*)?", '"0-15,32-47"')]
+Capability = Annotated[str, _shaped(r"\d{1,2}\.\d", "8.9")]
+Version = Annotated[str, _shaped(r"\d{1,4}(\.\d{1,4}){0,3}", "580.95.05")]
+
 
 @dataclass(frozen=True)
 class Cpu:
-    model: str
-    arch: str
-    sockets: int
-    flags: tuple[str, ...]
-    threads_per_core: int | None = None  # above 1 with SMT
+    model: Name
+    arch: Name
+    sockets: PositiveCount
+    flags: tuple[Name, ...]
+    threads_per_core: PositiveCount | None = None  # above 1 with SMT
 
 
 @dataclass(frozen=True)
 class Node:
     """A NUMA node. It may have CPUs and no memory, or memory and no CPUs."""
 
-    cpus: str  # the logical CPUs that this process may use, in the kernel's list format: "0-15,32-47"
-    cores: int  # the physical cores among them
-    memory_mib: int
-    available_mib: int  # free memory, and page cache that can be reclaimed
-    read_gbps: float | None = None  # what all of `cores` read from this node's memory, within the CPU quota
-    int8_gops: float | None = None  # what they compute, in 8-bit operations; a multiply-add is two
-    core_cpus: str | None = None  # one logical CPU of each core; where absent, the first `cores` of `cpus`
-    slow_cpus: str | None = None  # those of `cpus` that are efficiency cores, where the cores are unequal
+    cpus: CpuList  # the logical CPUs that this process may use, in the kernel's list format: "0-15,32-47"
+    cores: Count  # the physical cores among them
+    memory_mib: Mebibytes
+    available_mib: Mebibytes  # free memory, and page cache that can be reclaimed
+    read_gbps: Rate | None = None  # what all of `cores` read from this node's memory, within the CPU quota
+    int8_gops: Rate | None = None  # what they compute, in 8-bit operations; a multiply-add is two
+    core_cpus: CpuList | None = None  # one logical CPU of each core; where absent, the first `cores` of `cpus`
+    slow_cpus: CpuList | None = None  # those of `cpus` that are efficiency cores, where the cores are unequal
 
 
 @dataclass(frozen=True)
 class Limits:
     """What a cgroup allows. None is no limit."""
 
-    cpus: float | None = None
-    memory_mib: int | None = None
+    cpus: Rate | None = None
+    memory_mib: Mebibytes | None = None
 
 
 @dataclass(frozen=True)
 class Gpu:
     """An NVIDIA card. None is what the driver would not tell, and never means zero."""
 
-    name: str
-    uuid: str
-    compute_capability: str | None = None
-    memory_mib: int | None = None
-    free_mib: int | None = None
-    pcie_gen: int | None = None
-    pcie_width: int | None = None
-    node: int | None = None
-    memory_gbps: float | None = None  # the peak, from the memory's clock and the width of its bus
+    name: Name
+    uuid: Name
+    compute_capability: Capability | None = None
+    memory_mib: Mebibytes | None = None
+    free_mib: Mebibytes | None = None
+    pcie_gen: Annotated[int, Field(ge=1, le=7)] | None = None
+    pcie_width: Annotated[int, Field(ge=1, le=32)] | None = None
+    node: Count | None = None
+    memory_gbps: Rate | None = None  # the peak, from the memory's clock and the width of its bus
 
 
 @dataclass(frozen=True)
@@ -60,9 +86,9 @@ class Machine:
     cpu: Cpu
     nodes: tuple[Node, ...]
     limits: Limits = field(default_factory=Limits)
-    driver: str | None = None
+    driver: Version | None = None
     gpus: tuple[Gpu, ...] = ()
-    notes: tuple[str, ...] = ()  # what could not be seen, measured or listed, and why
+    notes: tuple[Sentence, ...] = ()  # what could not be seen, measured or listed, and why
 
 
 @dataclass(frozen=True)

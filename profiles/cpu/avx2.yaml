@@ -4,4 +4,8 @@ match:
   arch: x86_64
   flags: [avx2, fma, f16c]
 isa: avx2
-effect: Quantised weights are multiplied as they are stored, by 256-bit integer kernels.
+effect: It multiplies quantised weights as they are stored, 256 bits at a time.
+read_efficiency: 0.8
+compute_efficiency: 0.6
+core_read_gbps: 5
+core_int8_gops: 80

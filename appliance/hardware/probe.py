@@ -1,0 +1,142 @@
+"""Each node's read bandwidth and int8 throughput: measured once, on an idle machine, and kept in the data folder."""
+
+import contextlib
+import hashlib
+import subprocess
+import tempfile
+import time
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from appliance.children import describe_exit, start_child
+from appliance.hardware.load import LoadMeter
+from appliance.home import Home
+from engine.errors import MoeboxError
+from engine.planner.machine import Machine, Node, Rate, parse_cpu_list
+from engine.units import GIB, MIB, format_bytes
+
+LOOK_SECONDS = 0.15
+TIMEOUT_SECONDS = 20
+LEAST_BYTES = 128 * MIB  # less would measure the CPU's cache
+AGAIN = "run `moebox hardware --measure` while the machine is idle"
+
+
+class NodeRates(BaseModel):
+    read_gbps: Rate
+    int8_gops: Rate
+
+
+class Reading(BaseModel):
+    nodes: tuple[NodeRates | None, ...]  # None for a node with no cores
+    others_cpus: float  # what other processes kept busy meanwhile
+
+
+def measured(machine: Machine, home: Home | None = None) -> Machine:
+    """With the kept figures, or else new ones. Where there can be none, a note says why."""
+    home = home or Home.from_environment()
+    if reading := _kept(machine, home):
+        return _filled(machine, reading)
+    try:
+        return measure(machine, home)
+    except MoeboxError as error:
+        return _noted(machine, f"Speeds are the profile's guesses, because {error}.")
+
+
+def recalled(machine: Machine, home: Home) -> Machine:
+    """With the kept figures, if there are any."""
+    reading = _kept(machine, home)
+    return _filled(machine, reading) if reading else machine
+
+
+def measure(machine: Machine, home: Home) -> Machine:
+    """Runs the probe, whatever is kept. An older result stays until a sound one can replace it."""
+    if (busy := _others_cpus(machine)) > _idle_cpus(machine):
+        raise MoeboxError(f"the probe did not run while other work kept {busy:.1f} CPUs busy", AGAIN)
+    if min(probe_bytes(machine, node) for node in machine.nodes) < LEAST_BYTES:
+        raise MoeboxError(f"the probe has no room for {format_bytes(LEAST_BYTES)} on each node", "free some memory")
+    reading = _run(machine)
+    machine = _filled(machine, reading)
+    if reading.others_cpus > _idle_cpus(machine):
+        why = f"other work kept {reading.others_cpus:.1f} CPUs busy meanwhile"
+        return _noted(machine, f"The probe's figures may be low, and are not kept, because {why}: {AGAIN}.")
+    try:
+        _keep(_file(machine, home), reading)
+    except OSError as error:
+        return _noted(machine, f"The probe will run again, as {home.probes} cannot be written ({error.strerror}).")
+    return machine
+
+
+def allowed_cpus(machine: Machine) -> set[int]:
+    return {cpu for node in machine.nodes for cpu in parse_cpu_list(node.cpus)}
+
+
+def probe_bytes(machine: Machine, node: Node) -> int:
+    """Well past the cores' caches, and well within what is free. A node that is full borrows from the others."""
+    spare = sum(each.available_mib for each in machine.nodes) * MIB // (2 * len(machine.nodes))
+    return min(max(512 * MIB, 32 * MIB * node.cores), 2 * GIB, spare)
+
+
+def _others_cpus(machine: Machine) -> float:
+    meter = LoadMeter(allowed_cpus(machine))
+    time.sleep(LOOK_SECONDS)
+    return meter.read()
+
+
+def _idle_cpus(machine: Machine) -> float:
+    """Always under one CPU, so that a busy worker, or another probe, counts on any machine."""
+    return min(0.75, len(allowed_cpus(machine)) / 4)
+
+
+def _run(machine: Machine) -> Reading:
+    described = TypeAdapter(Machine).dump_json(Machine(machine.cpu, machine.nodes, machine.limits)).decode()
+    try:
+        with start_child("appliance.hardware.probe_child", described) as child:
+            try:
+                output = child.communicate(timeout=TIMEOUT_SECONDS)[0]
+            finally:
+                child.kill()
+    except subprocess.TimeoutExpired:
+        raise MoeboxError(f"the probe took over {TIMEOUT_SECONDS} seconds", AGAIN) from None
+    except OSError as error:
+        raise MoeboxError(f"the probe could not start ({error.strerror})", AGAIN) from error
+    last_line = output.decode(errors="replace").strip().rpartition("\n")[2]
+    try:
+        return Reading.model_validate_json(last_line)
+    except ValidationError:
+        raise MoeboxError(f"the probe {describe_exit(child.returncode)} ({last_line:.200})", AGAIN) from None
+
+
+def _file(machine: Machine, home: Home) -> Path:
+    """Total memory moves a little from boot to boot, and a new version may bring faster kernels."""
+    nodes = [(node.cpus, node.cores, round(node.memory_mib / 1024)) for node in machine.nodes]
+    key = repr((version("moebox"), machine.cpu, nodes, machine.limits.cpus))
+    return home.probes / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+
+
+def _kept(machine: Machine, home: Home) -> Reading | None:
+    with contextlib.suppress(OSError, ValidationError):  # a damaged result is measured again
+        reading = Reading.model_validate_json(_file(machine, home).read_bytes())
+        if len(reading.nodes) == len(machine.nodes):
+            return reading
+    return None
+
+
+def _keep(file: Path, reading: Reading) -> None:
+    for folder in (file.parent.parent, file.parent):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=file.parent) as drafts:
+        draft = Path(drafts, file.name)
+        draft.write_text(reading.model_dump_json())
+        draft.replace(file)
+
+
+def _filled(machine: Machine, reading: Reading) -> Machine:
+    pairs = zip(machine.nodes, reading.nodes, strict=True)
+    return replace(machine, nodes=tuple(replace(node, **dict(rates or {})) for node, rates in pairs))
+
+
+def _noted(machine: Machine, note: str) -> Machine:
+    return replace(machine, notes=(*machine.notes, note))

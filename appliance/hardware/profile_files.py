@@ -1,0 +1,134 @@
+"""The hardware profiles: those that Moebox ships in profiles/, and the user's in the data folder."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Literal, TypeVar
+
+from pydantic import Field
+
+import profiles
+from appliance.hardware.cpu import FLAGS
+from engine.errors import MoeboxError
+from engine.planner.machine import Capability, HalfType, Mebibytes, Name, Rate, Sentence
+from engine.settings import Isa
+from engine.yaml_file import Document, read_text, suggestion
+
+SHIPPED = Path(profiles.__file__).parent
+SUFFIXES = (".yaml", ".yml")
+NO_GPU = "none"
+
+Share = Annotated[float, Field(ge=0.001, le=1)]
+CudaImage = Literal["cuda12", "cuda13"]
+
+
+@dataclass(frozen=True)
+class CpuMatch:
+    arch: Literal["x86_64", "aarch64"] | None = None
+    flags: tuple[Literal[FLAGS], ...] = ()  # type: ignore[valid-type]
+    model: Name | None = None  # a part of the CPU's name
+
+
+@dataclass(frozen=True)
+class CpuFile:
+    rank: int  # of the profiles that match, the highest wins
+    match: CpuMatch
+    isa: Isa
+    effect: Sentence
+    read_efficiency: Share
+    compute_efficiency: Share
+    core_read_gbps: Rate
+    core_int8_gops: Rate
+
+
+@dataclass(frozen=True)
+class GpuMatch:
+    least_capability: Capability
+    most_capability: Capability
+    name: Name | None = None  # a part of the card's name
+
+
+@dataclass(frozen=True)
+class Card:
+    memory_gbps: Rate
+    tflops: Rate
+
+
+@dataclass(frozen=True)
+class GpuFile:
+    rank: int
+    match: GpuMatch
+    images: tuple[CudaImage, ...]
+    half_type: HalfType
+    reserve_mib: Mebibytes
+    read_efficiency: Share
+    compute_efficiency: Share
+    unknown_card: Card
+    cards: Mapping[str, Card] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class NoGpuFile:
+    effect: Sentence
+
+
+@dataclass(frozen=True)
+class ProfileFiles:
+    cpu: Mapping[str, CpuFile]  # by name, the highest rank first
+    gpu: Mapping[str, GpuFile]
+    no_gpu: NoGpuFile
+    own: tuple[Path, ...] = ()  # the user's files among them
+
+
+File = TypeVar("File", CpuFile, GpuFile)
+
+
+@functools.cache
+def shipped_profiles() -> ProfileFiles:
+    return _laid_over(ProfileFiles({}, {}, NoGpuFile("")), SHIPPED)
+
+
+def all_profiles(folder: Path) -> ProfileFiles:
+    """A file that is named as a shipped one changes the keys that it gives. Any other is a profile of its own."""
+    for stray in _files(folder):
+        raise MoeboxError(f"{stray} is in no folder of profiles", f"move it to {folder}/cpu or {folder}/gpu")
+    return replace(_laid_over(shipped_profiles(), folder), own=(*_files(folder / "cpu"), *_files(folder / "gpu")))
+
+
+def _laid_over(base: ProfileFiles, folder: Path) -> ProfileFiles:
+    cpu, gpu, no_gpu = dict(base.cpu), dict(base.gpu), base.no_gpu
+    for path in _files(folder / "cpu"):
+        cpu[path.stem] = _read(path, CpuFile, cpu)
+    for path in _files(folder / "gpu"):
+        if path.stem == NO_GPU:
+            no_gpu = Document(read_text(path), str(path), NoGpuFile).value
+        else:
+            file = _read(path, GpuFile, gpu)
+            gpu[path.stem] = replace(file, cards={**gpu.get(path.stem, file).cards, **file.cards})
+    return ProfileFiles(_ranked(cpu), _ranked(gpu), no_gpu)
+
+
+def _read(path: Path, kind: type[File], known: Mapping[str, File]) -> File:
+    try:
+        return Document(read_text(path), str(path), kind, known.get(path.stem)).value
+    except MoeboxError as error:
+        if path.stem in known or "the file has no" not in error.cause:
+            raise
+        remedy = f"{error.remedy}; or, to change a profile, name the file after it ({suggestion(path.stem, known)})"
+        raise MoeboxError(error.cause, remedy) from None
+
+
+def _ranked(files: dict[str, File]) -> dict[str, File]:
+    """Among equals the one read last, which is the user's, comes first."""
+    return dict(sorted(files.items(), key=lambda entry: entry[1].rank)[::-1])
+
+
+def _files(folder: Path) -> list[Path]:
+    try:
+        paths = sorted(folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise MoeboxError(f"cannot read {folder} ({error.strerror})", "mend its permissions") from error
+    return [path for path in paths if path.suffix.lower() in SUFFIXES and not path.name.startswith(".")]

@@ -1,0 +1,198 @@
+"""The one reader of the YAML that people write: machine files, profiles and rule files.
+
+A frozen dataclass is the schema. Every scalar is taken as text and judged by its field's type, so YAML's own guesses
+(that `550.120` is a number, or `no` a boolean) never apply.
+"""
+
+import dataclasses
+import difflib
+import functools
+import json
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from types import UnionType
+from typing import Any, Generic, TypeVar, Union, get_args, get_origin, get_type_hints
+
+import yaml
+from pydantic import TypeAdapter, ValidationError
+
+from engine.errors import MoeboxError
+from engine.settings import MAX_YAML_CHARS
+from engine.units import format_bytes
+
+T = TypeVar("T")
+
+MAX_DEPTH = 16
+MAX_VALUES = 100_000  # with every alias written out
+LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+INDENT = re.compile(r"^[ \t\xa0\u3000]+", re.MULTILINE)  # web pages indent with spaces that do not break
+NULL, MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+
+
+class Open:
+    """Marks a schema that has other programs' keys too. Those are skipped, unless they look like a misspelling."""
+
+
+def read_text(path: Path) -> str:
+    """Bytes that are not Unicode are harmless in a comment, so they are refused later, where they are in a value."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_YAML_CHARS + 1)
+    except OSError as error:
+        raise MoeboxError(f"cannot read {path} ({error.strerror})", "give the path of a YAML file") from error
+    if len(data) > MAX_YAML_CHARS:
+        raise MoeboxError(f"{path} is larger than {format_bytes(MAX_YAML_CHARS)}", "give the path of a YAML file")
+    return data.decode(json.detect_encoding(data), errors="replace")
+
+
+class Document(Generic[T]):
+    """`value` is the text, read as a `kind`. Where it leaves out a key, `defaults` supplies it."""
+
+    def __init__(self, text: str, source: str, kind: type[T], defaults: T | None = None) -> None:
+        self.source = source
+        self._lines: dict[int, int] = {}
+        self._count = 0
+        self.value: T = self._build(self._compose(text), kind, "the file", defaults)
+
+    def line(self, part: object) -> int:
+        """Where one of the dataclasses within `value` begins."""
+        return self._lines[id(part)]
+
+    def error(self, part: object, cause: str, remedy: str) -> MoeboxError:
+        return self._error_at(self.line(part), cause, remedy)
+
+    def _error_at(self, line: int, cause: str, remedy: str) -> MoeboxError:
+        return MoeboxError(f"{self.source}, line {line}: {cause}", remedy)
+
+    def _compose(self, text: str) -> yaml.Node:
+        text = re.sub(r"\r*\n|\r", "\n", text).replace("\ufeff", "")
+        text = INDENT.sub(lambda indent: " " * len(indent[0].expandtabs(2)), text)
+        if control := re.search(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", text):
+            line = text.count("\n", 0, control.start()) + 1
+            raise self._error_at(line, f"{control[0]!a} is not text", "give a YAML file, saved as UTF-8")
+        try:
+            self._check_events(text)
+            roots = [root for root in yaml.compose_all(text, LOADER) if root.tag != NULL]
+        except yaml.MarkedYAMLError as error:
+            remedy = "line up the keys of one level, and close every quote and bracket"
+            if "escape" in str(error.problem):
+                remedy = "between double quotes, write a backslash twice"
+            cause = f"this is not valid YAML ({error.problem}"
+            if error.context_mark and error.context:
+                cause += f", {error.context} from line {_line(error.context_mark)}"
+            raise self._error_at(_line(error.problem_mark), f"{cause})", remedy) from None
+        if not roots:
+            raise MoeboxError(f"{self.source} is empty", "check that it was saved, and is not all comments")
+        if len(roots) > 1:
+            raise self._error_at(_line(roots[1].start_mark), "a second document begins", "remove the `---` above it")
+        root: yaml.Node = roots[0]
+        return root
+
+    def _check_events(self, text: str) -> None:
+        """This comes first because libyaml builds a tree by recursion, with no limit."""
+        depth = 0
+        for event in yaml.parse(text, LOADER):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise self._error_at(_line(event.start_mark), f"this nests over {MAX_DEPTH} deep", "flatten it")
+            if (tag := getattr(event, "tag", None)) and not re.fullmatch(r"tag:yaml.org,2002:\w+", tag):
+                raise self._error_at(_line(event.start_mark), f"{tag!r:.80} is a YAML tag", "remove it, or quote it")
+
+    def _build(self, node: yaml.Node, kind: Any, name: str, defaults: object = None) -> Any:
+        self._spend(node)
+        if get_origin(kind) in (Union, UnionType):
+            kind = get_args(kind)[0]  # the other is None, which a key gets by being left out
+        if kind is object:
+            return None
+        if dataclasses.is_dataclass(kind):
+            return self._record(node, kind, name, defaults)
+        if get_origin(kind) is Mapping:
+            entries = self._entries(node, name).items()
+            return {key: self._build(value, get_args(kind)[1], key) for key, (_, value) in entries}
+        if get_origin(kind) is tuple:
+            if not isinstance(node, yaml.SequenceNode):
+                raise self._wrong(node, f"{name} is not a list", "start each item with `- `, or write [a, b]")
+            return tuple(self._build(item, get_args(kind)[0], f"an item of {name}") for item in node.value)
+        return self._scalar(node, kind, name)
+
+    def _record(self, node: yaml.Node, kind: Any, name: str, defaults: object) -> Any:
+        fields = _fields(kind)
+        values = dict(vars(defaults)) if defaults else {}
+        for key, (key_node, value) in self._entries(node, name).items():
+            if key in fields:
+                if value.tag != NULL:
+                    field, hint = fields[key]
+                    values[field.name] = self._build(value, hint, key)
+            elif not issubclass(kind, Open) or difflib.get_close_matches(key.lower(), fields, cutoff=0.75):
+                raise self._wrong(key_node, f"{key!r:.80} is not a key of {name}", suggestion(key, fields))
+        for key, (field, _) in fields.items():
+            if field.name not in values and field.default is field.default_factory is dataclasses.MISSING:
+                raise self._wrong(node, f"{name} has no {key}", f"add `{key}:` with a value")
+        record = kind(**values)
+        self._lines[id(record)] = _line(node.start_mark)
+        return record
+
+    def _entries(self, node: yaml.Node, name: str, merges: int = 0) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+        if not isinstance(node, yaml.MappingNode):
+            raise self._wrong(node, f"{name} has no keys", "write `key: value`, with a space after the colon")
+        if merges > MAX_DEPTH:
+            raise self._wrong(node, f"this merges over {MAX_DEPTH} deep", "write it out in place of `<<`")
+        own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+        merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+        for key_node, value in node.value:
+            self._spend(key_node)
+            if key_node.tag == MERGE:
+                for other in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    self._spend(other)
+                    merged = self._entries(other, "what `<<` merges", merges + 1) | merged
+            elif (key := self._scalar(key_node, str, "a key")) in own:
+                first = _line(own[key][0].start_mark)
+                raise self._wrong(key_node, f"{key!r:.80} is given twice, first on line {first}", "keep one")
+            else:
+                own[key] = key_node, value
+        return merged | own
+
+    def _scalar(self, node: yaml.Node, kind: Any, name: str) -> Any:
+        if not isinstance(node, yaml.ScalarNode):
+            raise self._wrong(node, f"{name} is not a single value", "if it is text, put it in quotes")
+        if "\ufffd" in node.value:
+            raise self._wrong(node, f"{name} is not Unicode text", "save the file as UTF-8")
+        try:
+            return _adapter(kind).validate_python(node.value)
+        except ValidationError as error:
+            mistake = error.errors()[0]
+        remedy = re.sub(r"^(Input|String)", "it", mistake["msg"]).removeprefix("Value error, ").split(", unable")[0]
+        if mistake["type"] == "literal_error":
+            remedy = suggestion(node.value, get_args(kind))
+        raise self._wrong(node, f"{name} cannot be {node.value!r:.80}", remedy)
+
+    def _spend(self, node: yaml.Node) -> None:
+        self._count += 1
+        if self._count > MAX_VALUES:
+            raise self._wrong(node, f"with its aliases, the file has over {MAX_VALUES:,} values", "shorten it")
+
+    def _wrong(self, node: yaml.Node, cause: str, remedy: str) -> MoeboxError:
+        return self._error_at(_line(node.start_mark), cause, remedy)
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    known = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(word[:80].lower(), known, n=1)
+    return f"did you mean {known[close[0]]}?" if close else f"use one of {', '.join(known.values())}"
+
+
+def _line(mark: Any) -> int:
+    return int(mark.line) + 1
+
+
+@functools.cache
+def _fields(kind: Any) -> dict[str, tuple[dataclasses.Field[Any], Any]]:
+    """By key. A field named after one of Python's keywords ends in an underscore, and its key does not."""
+    hints = get_type_hints(kind, include_extras=True)
+    return {field.name.removesuffix("_"): (field, hints[field.name]) for field in dataclasses.fields(kind)}
+
+
+@functools.cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)

@@ -1,0 +1,23 @@
+# The first cards with BF16.
+rank: 10
+match: {least_capability: "8.0", most_capability: "8.7"}
+images: [cuda12, cuda13]
+half_type: bf16
+reserve_mib: 768
+read_efficiency: 0.65
+compute_efficiency: 0.35
+unknown_card: {memory_gbps: 190, tflops: 16}
+cards:
+  RTX 3070: {memory_gbps: 448, tflops: 40}
+  RTX 3080: {memory_gbps: 760, tflops: 59}
+  RTX 3090: {memory_gbps: 936, tflops: 71}
+  RTX 3090 Ti: {memory_gbps: 1008, tflops: 80}
+  RTX A6000: {memory_gbps: 768, tflops: 155}
+  A10: {memory_gbps: 600, tflops: 125}
+  A40: {memory_gbps: 696, tflops: 150}
+  A100-PCIE-40GB: {memory_gbps: 1555, tflops: 312}
+  A100-SXM4-40GB: {memory_gbps: 1555, tflops: 312}
+  A100 80GB PCIe: {memory_gbps: 1935, tflops: 312}
+  A100-SXM4-80GB: {memory_gbps: 2039, tflops: 312}
+  A800 80GB PCIe: {memory_gbps: 1935, tflops: 312}
+  A800-SXM4-80GB: {memory_gbps: 2039, tflops: 312}

@@ -1,0 +1,14 @@
+# The first tensor cores. CUDA 13 dropped these cards.
+rank: 10
+match: {least_capability: "7.0", most_capability: "7.2"}
+images: [cuda12]
+half_type: f16
+reserve_mib: 640
+read_efficiency: 0.6
+compute_efficiency: 0.35
+unknown_card: {memory_gbps: 650, tflops: 100}
+cards:
+  V100-PCIE-16GB: {memory_gbps: 900, tflops: 112}
+  V100-PCIE-32GB: {memory_gbps: 900, tflops: 112}
+  V100-SXM2-16GB: {memory_gbps: 900, tflops: 125}
+  V100-SXM2-32GB: {memory_gbps: 900, tflops: 125}
