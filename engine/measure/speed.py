@@ -3,6 +3,7 @@
 Unlike there, decode goes through the scheduler and the sampler, as a request does.
 """
 
+import math
 import random
 import re
 import statistics
@@ -117,7 +118,7 @@ class _Trial:
 
     def decode(self, work: Workload) -> tuple[float, float]:
         """The seconds that it took, and Python's share of them."""
-        generator = Generator(self, self._plan, end_tokens=())
+        generator = Generator(self, self._plan, end_tokens=(), stall_seconds=math.inf)  # whole chunks, as in `context`
         streams = [_Stream() for _ in range(work.batch)]
         for stream in streams:
             generator.submit(Request(self._tokens(work.depth or 1), listener=stream))

@@ -9,9 +9,9 @@ from engine.backends.step import Backend, Logits
 from engine.errors import MoeboxError
 from engine.planner.plan import Plan
 from engine.scheduler.job import Job
-from engine.scheduler.pages import PageAllocator
 from engine.scheduler.request import ContextError, QueueFullError, Reason, Request
-from engine.scheduler.scheduler import Scheduler
+from engine.scheduler.sampler import NotFiniteError, log_probabilities
+from engine.scheduler.scheduler import STALL_SECONDS, Scheduler
 
 MAX_WAITING = 64  # requests beyond a full batch
 
@@ -19,19 +19,20 @@ MAX_WAITING = 64  # requests beyond a full batch
 class Generator:
     """Any thread may submit. One thread calls everything else."""
 
-    def __init__(self, backend: Backend, plan: Plan, end_tokens: Container[int]) -> None:
+    def __init__(
+        self, backend: Backend, plan: Plan, end_tokens: Container[int], stall_seconds: float = STALL_SECONDS
+    ) -> None:
         self._backend = backend
         self._context = plan.context
         self._end_tokens = end_tokens
-        self._pages = PageAllocator(plan.cache_pages, plan.page_tokens)
-        self._scheduler = Scheduler(plan, self._pages)
+        self._scheduler = Scheduler(plan, stall_seconds)
         self._arrivals: deque[Job] = deque()
         self._places = threading.Semaphore(plan.max_batch + MAX_WAITING)
 
     def submit(self, request: Request) -> Job:
         if len(request.prompt) >= self._context:
             raise ContextError(len(request.prompt), self._context)
-        job = Job(request, self._context, self._pages.empty_tables())
+        job = Job(request, self._context, self._scheduler.empty_lease())
         if not self._places.acquire(blocking=False):
             raise QueueFullError(MAX_WAITING)
         self._arrivals.append(job)
@@ -47,10 +48,10 @@ class Generator:
             return False
         began = time.perf_counter()
         logits = self._backend.run([segment for _, segment in batch])
+        self._scheduler.record(batch, time.perf_counter() - began)
         row = 0
         for job, segment in batch:
             job.started_at = job.started_at or began
-            job.cached += len(segment.tokens)
             if segment.outputs:
                 self._extend(job, logits[row])
                 row += 1
@@ -62,23 +63,30 @@ class Generator:
             self._end(job, "failed", error)
 
     def audit(self) -> None:
-        self._pages.audit(job.pages for job in self._scheduler.running)
+        self._scheduler.audit()
 
     def _jobs(self) -> list[Job]:
         scheduler = self._scheduler
         while self._arrivals:
-            scheduler.waiting.append(self._arrivals.popleft())
+            scheduler.add(self._arrivals.popleft())
         return [*scheduler.running, *scheduler.waiting]
 
     def _extend(self, job: Job, logits: Logits) -> None:
+        constraint = job.constraint
         try:
-            token = job.sampler.sample(logits)
+            token = job.sampler.sample(logits, constraint.allowed() if constraint else None)
+            ended = token in self._end_tokens
+            if constraint and not ended:
+                constraint.accept(token)
         except MoeboxError as error:
+            if isinstance(error, NotFiniteError):
+                self._scheduler.distrust(job)
             self._end(job, "failed", error)
             return
         job.tokens.append(token)
         job.first_token_at = job.first_token_at or time.perf_counter()
-        if token in self._end_tokens or job.listener.hear(token):
+        logprobs = None if job.alternatives is None else log_probabilities(logits, token, job.alternatives)
+        if ended or job.listener.hear(token, logprobs):
             self._end(job, "stop")
         elif len(job.tokens) == job.limit:
             self._end(job, "length")

@@ -3,20 +3,24 @@
 import time
 
 from engine.errors import MoeboxError
-from engine.scheduler.pages import PageTables
+from engine.scheduler.prefixes import Lease
 from engine.scheduler.request import Outcome, Reason, Request
 from engine.scheduler.sampler import Sampler
 
 
 class Job:
-    def __init__(self, request: Request, context: int, pages: PageTables) -> None:
+    def __init__(self, request: Request, context: int, lease: Lease) -> None:
         self.listener = request.listener
-        self.sampler = Sampler(request.sampling)
+        self.alternatives = request.logprobs
+        self.constraint = request.constraint
+        self.sampler = Sampler(request.sampling, request.prompt)
         self.tokens = list(request.prompt)  # the prompt, then the reply
         self.prompt_tokens = len(self.tokens)
         self.limit = min(context, self.prompt_tokens + (request.max_tokens or context))
-        self.pages = pages
+        self.lease = lease
         self.cached = 0  # how many of the tokens are in the cache
+        self.reused = self.prompt_tokens  # how many it has never had to compute, once it has started
+        self.overtaken = 0  # by later jobs, while it waited for pages
         self.outcome: Outcome | None = None
         self.submitted_at = time.perf_counter()
         self.started_at: float | None = None
@@ -37,5 +41,6 @@ class Job:
             prefill_seconds=first_token - started,
             decode_seconds=now - first_token,
             error=error,
+            cached_tokens=self.reused if self.started_at else 0,
         )
         self.listener.end(self.outcome)

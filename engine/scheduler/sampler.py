@@ -1,14 +1,9 @@
-"""Picks a token from a row of logits: exactly, with no sort, and seldom weighing the whole vocabulary.
-
-A token's weight is its probability over that of the likeliest. The head is the tokens that weigh enough to matter, and
-all the others together are known to weigh under TAIL_BOUND. They are weighed only for a draw that this cannot settle.
-"""
+"""Turns a row of logits into one request's next token."""
 
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -16,16 +11,18 @@ from numpy.typing import NDArray
 
 from engine.backends.step import Logits
 from engine.errors import MoeboxError
+from engine.scheduler.draw import Distribution, top
 
 COLDEST = 1e-5  # a lower temperature is greedy, so that dividing by it cannot overflow
-TAIL_BOUND = 0.1
-
-Weights = NDArray[np.float32]
+STRONGEST_REPETITION = 1e6  # likewise
+LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """Applied in this order, as transformers does. Tokens that tie at a cut are all kept."""
+    """The bias, the penalties and any constraint come first. Then temperature, top-k, top-p and min-p are applied in
+    that order, as transformers does. Tokens that tie at a cut are all kept.
+    """
 
     temperature: float = 1.0
     top_k: int = 0  # 0 keeps all
@@ -35,7 +32,7 @@ class Sampling:
     presence_penalty: float = 0.0  # taken from the logit of each token that is in the reply
     frequency_penalty: float = 0.0  # the same, once for each time that it is there
     repetition_penalty: float = 1.0  # above 0; shrinks the logit of each token in the prompt or the reply
-    logit_bias: Mapping[int, float] = field(default_factory=dict)  # by token, which the caller has checked
+    logit_bias: Mapping[int, float] = field(default_factory=dict)  # added to the logits of these tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,94 +55,94 @@ class Constraint(Protocol):
         ...
 
 
+class NotFiniteError(MoeboxError):
+    def __init__(self) -> None:
+        super().__init__(
+            "the model produced NaN or infinite logits",
+            "its weights may be damaged, so download or convert it again, or try another quantisation",
+        )
+
+
 class Sampler:
     """One request's sampler. It has its own random numbers, so its neighbours in a batch cannot change its draws."""
 
-    def __init__(self, sampling: Sampling) -> None:
+    def __init__(self, sampling: Sampling, prompt: Sequence[int] = ()) -> None:
         self._sampling = sampling
         self._greedy = sampling.temperature < COLDEST or sampling.top_k == 1 or sampling.top_p == 0
         # Random would take a negative seed for its absolute value.
         self._uniform = random.Random(None if sampling.seed is None else sampling.seed % 2**64).random
+        penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
+        self._penalties = _Penalties(sampling, prompt) if penalised else None
+        self._biased = np.array(list(sampling.logit_bias), np.intp)
+        self._biases = np.array(list(sampling.logit_bias.values()), np.float32)
 
-    def sample(self, logits: Logits) -> int:
+    def sample(self, logits: Logits, allowed: NDArray[np.uint8] | None = None) -> int:
+        """Leaves `logits` as they are. `allowed` is a Constraint's mask."""
+        sampling, penalties, candidates = self._sampling, self._penalties, None
         best = int(logits.argmax())  # the first NaN, if there is one
-        peak = logits.item(best)
-        if not math.isfinite(peak - logits.item(logits.argmin())):
-            raise MoeboxError(
-                "the model produced NaN or infinite logits",
-                "its weights may be damaged, so download or convert it again, or try another quantisation",
-            )
-        return best if self._greedy else self._draw(_Row(logits, peak, self._sampling))
+        if not math.isfinite(logits.item(best)):
+            raise NotFiniteError
+        if penalties or sampling.logit_bias or allowed is not None:
+            if penalties or sampling.logit_bias:
+                logits = self._adjusted(logits)
+            if allowed is not None:
+                candidates = np.unpackbits(allowed, count=len(logits), bitorder="little").view(bool).nonzero()[0]
+                logits = logits.take(candidates)
+            if not len(logits) or logits.item(best := int(logits.argmax())) == -math.inf:
+                raise MoeboxError("no token of the model's can continue the reply within its schema", "loosen it")
+        if not self._greedy:
+            distribution = Distribution(logits, logits.item(best), sampling.temperature, sampling.top_k)
+            best = distribution.draw(self._uniform, sampling.top_p, sampling.min_p)
+        token = best if candidates is None else candidates.item(best)
+        if penalties:
+            penalties.count(token)
+        return token
 
-    def _draw(self, row: "_Row") -> int:
-        tokens, weights = row.head, row.head_weights
-        if row.is_share(row.head_mass, self._uniform()):
-            drawn = self._spin(row.head_sums)
-        else:
-            tokens, weights = np.arange(len(row.weights)), row.weights
-            drawn = self._spin(_running_sums(row.tail_weights))
-        # Top-p and min-p by rejection: a token that they cut takes every lighter one with it.
-        top_p, min_p = self._sampling.top_p, self._sampling.min_p
-        while (top_p < 1 or min_p) and (weight := weights.item(drawn)) < 1:
-            heavier = (weights > weight).nonzero()[0]
-            sums = _running_sums(weights[heavier])
-            if weight >= min_p and not row.is_share(sums.item(-1), top_p):
-                break
-            tokens, weights, drawn = tokens[heavier], weights[heavier], self._spin(sums)
-        return int(tokens[drawn])
-
-    def _spin(self, sums: NDArray[np.float64]) -> int:
-        return int(sums.searchsorted(self._uniform() * sums.item(-1), "right"))
-
-
-class _Row:
-    """The distribution after temperature and top-k."""
-
-    def __init__(self, logits: Logits, peak: float, sampling: Sampling) -> None:
-        self._logits, self._peak, self._temperature = logits, peak, sampling.temperature
-        self._has_tail = not 0 < sampling.top_k < len(logits)
-        if self._has_tail:
-            self.head = (logits >= peak + sampling.temperature * math.log(TAIL_BOUND / len(logits))).nonzero()[0]
-        else:
-            self.head = _top(logits, sampling.top_k)
-        self.head_weights = self._weigh(logits[self.head])
-        self.head_sums = _running_sums(self.head_weights)
-        self.head_mass: float = self.head_sums.item(-1)
-
-    def is_share(self, mass: float, share: float) -> bool:
-        """Whether `mass` is at least `share` of the whole row's."""
-        if mass < share * self.head_mass:
-            return False
-        if not self._has_tail or mass >= share * (self.head_mass + TAIL_BOUND):
-            return True
-        return mass >= share * (self.head_mass + float(self.tail_weights.sum()))
-
-    @cached_property
-    def weights(self) -> Weights:
-        return self._weigh(self._logits)
-
-    @cached_property
-    def tail_weights(self) -> Weights:
-        weights = self.weights.copy()
-        weights[self.head] = 0
-        return weights
-
-    def _weigh(self, logits: Logits) -> Weights:
-        weights = logits - self._peak
-        if self._temperature != 1:
-            weights /= self._temperature
-        np.exp(weights, out=weights)
-        return weights
+    def _adjusted(self, logits: Logits) -> Logits:
+        logits = logits.copy()
+        if len(self._biased):
+            if not 0 <= self._biased.min() <= self._biased.max() < len(logits):
+                raise MoeboxError("logit_bias names a token that the model lacks", f"use 0 to {len(logits) - 1}")
+            logits[self._biased] += self._biases
+        if self._penalties:
+            self._penalties.apply(logits)
+        return logits
 
 
-def _top(logits: Logits, k: int) -> NDArray[np.intp]:
-    """The k-th largest of a few of the logits is a floor that rules out most of the row in one comparison."""
-    few = logits[:: min(32, len(logits) // k)]
-    tokens = (logits >= np.partition(few, -k)[-k]).nonzero()[0]
-    kept = logits[tokens]
-    top: NDArray[np.intp] = tokens[kept >= np.partition(kept, -k)[-k]]
-    return top
+class _Penalties:
+    """Touches only the logits of the tokens that have occurred."""
+
+    def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
+        self._presence, self._frequency = sampling.presence_penalty, sampling.frequency_penalty
+        self._repetition = min(max(sampling.repetition_penalty, 1 / STRONGEST_REPETITION), STRONGEST_REPETITION)
+        self._slots = {token: slot for slot, token in enumerate(set(prompt if self._repetition != 1 else ()))}
+        self._tokens = np.array(list(self._slots), np.intp)
+        self._costs = np.zeros(len(self._slots), np.float32)
+        self._replied: set[int] = set()
+
+    def apply(self, logits: Logits) -> None:
+        seen = logits[self._tokens]
+        if self._repetition != 1:
+            seen = np.where(seen > 0, seen / self._repetition, seen * self._repetition)
+        logits[self._tokens] = seen - self._costs
+
+    def count(self, token: int) -> None:
+        if token not in self._slots:
+            self._slots[token] = len(self._slots)
+            self._tokens, self._costs = np.append(self._tokens, token), np.append(self._costs, np.float32(0))
+        self._costs[self._slots[token]] += self._frequency + (0 if token in self._replied else self._presence)
+        self._replied.add(token)
 
 
-def _running_sums(weights: Weights) -> NDArray[np.float64]:
-    return np.add.accumulate(weights, dtype=np.float64)
+def log_probabilities(logits: Logits, token: int, alternatives: int) -> Logprobs:
+    count = min(alternatives, len(logits))
+    likeliest = top(logits, max(1, count))
+    likeliest = likeliest[np.argsort(-logits[likeliest], kind="stable")]
+    peak = logits.item(likeliest[0])
+    weights = logits - peak
+    total = peak + math.log(np.exp(weights, out=weights).sum())
+
+    def of(token: int) -> float:
+        return max(logits.item(token) - total, LEAST_LOGPROB)
+
+    return Logprobs(of(token), tuple((each, of(each)) for each in likeliest[:count].tolist()))

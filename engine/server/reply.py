@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from engine.scheduler.request import Listener, Outcome
-from engine.scheduler.sampler import Sampling
+from engine.scheduler.sampler import Logprobs, Sampling
 from engine.text.stream import TextStream
 from engine.text.tokenizer import Tokenizer
 
@@ -61,7 +61,7 @@ class Reply(Listener):
     def gone(self) -> bool:
         return self._closed or self._disconnected()
 
-    def hear(self, token: int) -> bool:
+    def hear(self, token: int, logprobs: Logprobs | None = None) -> bool:
         if data := self._token_bytes(token):
             data, self._prefix = data.removeprefix(self._prefix), b""
         if text := self._text.push(data):

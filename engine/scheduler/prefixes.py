@@ -1,0 +1,127 @@
+"""The prefix index: a tree of the full pages that are in the cache, so that a later sequence can start from them.
+
+A block is found by its tokens themselves, under the block before it, so no two prefixes can be taken for each other.
+"""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from engine.scheduler.pages import PageAllocator, PageTables
+
+Tokens = tuple[int, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    """A page's worth of tokens. Its pages are never written again."""
+
+    tokens: Tokens
+    pages: tuple[int, ...]  # one for each cache group
+    siblings: dict[Tokens, "Block"]  # the children of the block before it
+    children: dict[Tokens, "Block"] = field(default_factory=dict)
+    users: int = 0
+
+
+@dataclass(slots=True)
+class Lease:
+    """One sequence's pages: first those of `blocks`, which it shares, and then its own."""
+
+    tables: PageTables
+    blocks: list[Block] = field(default_factory=list)
+
+    @property
+    def own(self) -> PageTables:
+        return [table[len(self.blocks) :] for table in self.tables]
+
+
+class PrefixIndex:
+    def __init__(self, pages: PageAllocator, page_tokens: int) -> None:
+        self._pages = pages
+        self._page_tokens = page_tokens
+        self._roots: dict[Tokens, Block] = {}
+        # Blocks without users, the least recently used first. Whoever uses a block uses all those before it, and
+        # lets go of the last first, so the first here never has children.
+        self._idle: OrderedDict[Block, None] = OrderedDict()
+
+    @property
+    def idle(self) -> int:
+        return len(self._idle)
+
+    def attach(self, lease: Lease, tokens: Sequence[int]) -> int:
+        """Fills an empty lease with the longest prefix of `tokens` that can be restored, and returns its length.
+
+        The last token is always left out, since its logits are needed.
+        """
+        level = self._roots
+        for index in range((len(tokens) - 1) // self._page_tokens):
+            if (block := level.get(self._tokens_of(tokens, index))) is None:
+                break
+            self._use(lease, block)
+            for table, page in zip(lease.tables, block.pages, strict=True):
+                table.append(page)
+            level = block.children
+        return len(lease.blocks) * self._page_tokens
+
+    def publish(self, lease: Lease, tokens: Sequence[int], cached: int) -> None:
+        """Takes over the lease's own pages that are full. One that is here already is swapped for its twin."""
+        for index in range(len(lease.blocks), cached // self._page_tokens):
+            level = lease.blocks[-1].children if index else self._roots
+            key, pages = self._tokens_of(tokens, index), tuple(table[index] for table in lease.tables)
+            if twin := level.get(key):
+                self._pages.give_back([page] for page in pages)
+                for table, page in zip(lease.tables, twin.pages, strict=True):
+                    table[index] = page
+            else:
+                level[key] = Block(key, pages, level)
+            self._use(lease, level[key])
+
+    def release(self, lease: Lease) -> None:
+        """Empties a lease. Its blocks stay until their pages are needed."""
+        self._pages.give_back(lease.own)
+        for table in lease.tables:
+            table.clear()
+        while lease.blocks:
+            block = lease.blocks.pop()
+            block.users -= 1
+            if not block.users:
+                self._idle[block] = None
+
+    def evict(self, count: int) -> None:
+        for _ in range(count):
+            self.forget(next(iter(self._idle)))
+
+    def forget(self, first: Block) -> None:
+        """Frees a block that has no users, and all that follow it."""
+        del first.siblings[first.tokens]
+        for block in _tree([first]):
+            del self._idle[block]
+            self._pages.give_back([page] for page in block.pages)
+            block.children.clear()  # or the cycle through `siblings` would wait for the garbage collector
+
+    def audit(self, leases: Sequence[Lease]) -> None:
+        """Raises unless every page and every count of users is accounted for by `leases`."""
+        blocks = list(_tree(self._roots.values()))
+        users = Counter(block for lease in leases for block in lease.blocks)
+        if users != {block: block.users for block in blocks if block.users}:
+            raise AssertionError("the prefix index has miscounted its users")
+        if set(self._idle) != set(blocks) - set(users):
+            raise AssertionError("the prefix index has lost track of its idle blocks")
+        shared = [[[page] for page in block.pages] for block in blocks]
+        self._pages.audit([*shared, *(lease.own for lease in leases)])
+
+    def _tokens_of(self, tokens: Sequence[int], index: int) -> Tokens:
+        return tuple(tokens[index * self._page_tokens : (index + 1) * self._page_tokens])
+
+    def _use(self, lease: Lease, block: Block) -> None:
+        self._idle.pop(block, None)
+        block.users += 1
+        lease.blocks.append(block)
+
+
+def _tree(tops: Iterable[Block]) -> Iterator[Block]:
+    stack = list(tops)
+    while stack:
+        block = stack.pop()
+        stack.extend(block.children.values())
+        yield block
