@@ -38,7 +38,7 @@ double read_bandwidth(Pool& pool, const unsigned char* memory, size_t size) {
 double int8_throughput(Pool& pool, const Kernels& kernels) {
   constexpr int kSpans = 4, kTokens = 128, kTasksEach = 16;
   struct alignas(64) Own {
-    u8 scratch[kProductScratch];
+    u8 scratch[product_scratch(kSpans * kSpan)];
     float out[kTokens][kProductRows];
   };
   std::vector<Own> own(pool.threads());

@@ -41,7 +41,7 @@ def _own_bytes(op: Op) -> int:
     if isinstance(op, LatentAttention):
         head = (op.q.width + op.out.width) // op.heads
         return (1024 + 4 * LATENT_TILE) * (head + op.cache.key_size) + 4 * op.key.shape[1] * op.key.shape[2]
-    return 0
+    return 8 * max((weight.shape[-1] for weight in op.weights), default=0)
 
 
 def _partial_results(value_size: int, threads: int) -> int:

@@ -40,7 +40,7 @@ def trusted_kernels(isa: Isa, graph: Graph, weights: MappedWeights) -> tuple[_na
 def multiply(kernels: _native.Kernels, stored: Bytes, kind: GGMLQuantizationType, x: Floats) -> Floats:
     """x times the transpose of the stored matrix, by a program of one op."""
     out = np.empty((len(x), len(stored)), np.float32)
-    shared, own = allocate(MIB + 2 * x.nbytes), allocate(MIB)
+    shared, own = allocate(MIB + 2 * x.nbytes), allocate(MIB + 4 * x.shape[1])
     program = _native.Program(kernels, 1, [], _native.Limits(len(x), 0, 1, []), shared, own)
     projection = _native.Projection(_native.Buffer(out, False), _native.Matrix(stored[None], kind), 1.0)
     program.append(_native.Matmuls(_native.Buffer(x, False), [projection]))

@@ -47,14 +47,15 @@ struct PageReader {
   }
 
   void widen_rows(const u8* source, size_t row_bytes, int size, float* out, int stride) const {
-    for (int t = 0; t < tokens; ++t, source += row_bytes, out += stride) {
-      if (size < stride) store(out + stride - kLanes, Floats{});
-      if (task.head.type == F16::kType) {
-        expand<F16>(source, size, out);
-      } else {
-        task.head.type == F32::kType ? expand<F32>(source, size, out) : expand<Q8_0>(source, size, out);
+    auto widen_as = [&](auto format) {
+      if (size == stride) return expand<decltype(format)>(source, tokens * size, out);  // the rows are one run
+      for (int t = 0; t < tokens; ++t) {
+        store(out + (t + 1) * stride - kLanes, Floats{});
+        expand<decltype(format)>(source + t * row_bytes, size, out + t * stride);
       }
-    }
+    };
+    const int type = task.head.type;
+    type == F16::kType ? widen_as(F16{}) : type == F32::kType ? widen_as(F32{}) : widen_as(Q8_0{});
   }
 
   // Prefetches the share of the next page that belongs to `count` tokens.

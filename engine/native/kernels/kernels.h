@@ -25,7 +25,9 @@ inline constexpr float kNegligible = 1e-30f;
 
 inline constexpr int kProductRows = 64;
 inline constexpr int kProductTokens = 192;
-inline constexpr size_t kProductScratch = 64 << 10;
+inline constexpr size_t kTileScratch = 32 << 10;
+
+MOEBOX_INLINE constexpr size_t product_scratch(size_t columns) { return kTileScratch + 4 * columns; }
 
 // out[token][row] = the dot product of that row of weights with that token's input.
 struct Product {
@@ -37,7 +39,7 @@ struct Product {
   int tokens;                 // at most kProductTokens
   float (*out)[kProductRows];
   const u8* next;  // the weights that this thread will probably need next; only prefetched
-  void* scratch;   // kProductScratch bytes
+  void* scratch;   // product_scratch() bytes
 };
 
 inline constexpr int kPageTokens = 32;

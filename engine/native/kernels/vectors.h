@@ -118,7 +118,7 @@ MOEBOX_INLINE void store_some(float* target, Floats value, int count) {
 template <class Body>
 MOEBOX_INLINE void each_vector(int count, Body body) {
   int i = 0;
-  for (; i + kLanes <= count; i += kLanes) body(i, kLanes);
+  _Pragma("GCC unroll 4") for (; i + kLanes <= count; i += kLanes) body(i, kLanes);
   if (i < count) body(i, count - i);
 }
 

@@ -48,7 +48,7 @@ void project_up(const Experts& op, const Context& c, const Pairs& pairs, const I
     const int row = task % chunks * step, rows = std::min(step, hidden.width - row), after = (task + 1) % tasks;
     auto token = [&](int pair) { return pairs.token[pair]; };
     Scratch own = c.own(thread);
-    const Multiplier for_gate(c.kernels, own), for_up(c.kernels, own);
+    const Multiplier for_gate(c.kernels, op.x.width, own), for_up(c.kernels, op.x.width, own);
     const auto gate = for_gate(op.gate, batch, row, rows, inputs, token, op.up.row(row, batch.matrix));
     const auto up = for_up(op.up, batch, row, rows, inputs, token,
                            op.gate.row(after % chunks * step, pairs.batches[after / chunks].matrix));
@@ -66,7 +66,7 @@ void project_down(const Experts& op, const Context& c, const Pairs& pairs, const
   c.pool.run(divide_up(op.out.width, step), [&](int task, int thread) {
     const int row = task * step, rows = std::min(step, op.out.width - row);
     Scratch own = c.own(thread);
-    const Multiplier multiply(c.kernels, own);
+    const Multiplier multiply(c.kernels, hidden.width, own);
     for (int token = 0; token < tokens; ++token) std::fill_n(op.out.row(token) + row, rows, 0.0f);
     for (const Batch& batch : pairs.batches) {
       const u8* next = &batch == &pairs.batches.back() ? op.down.row(row + rows, pairs.batches[0].matrix)

@@ -42,7 +42,7 @@ void project(const Kernels& kernels, Scratch own, const Matrix& matrix, int head
     inputs.spans = own.take<Span>(count * inputs.spans_in_row());
     for (int t = 0; t < count; ++t) inputs.round(kernels, inputs.floats + t * inputs.stride, t, 0, inputs.width);
   }
-  const Multiplier multiply(kernels, own);
+  const Multiplier multiply(kernels, matrix.columns, own);
   for (int row = 0; row < matrix.rows; row += kProductRows) {
     const int rows = std::min(kProductRows, matrix.rows - row);
     const auto results =

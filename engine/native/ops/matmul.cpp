@@ -26,7 +26,8 @@ void run(const Matmuls& op, Context c) {
     const u8* next = goes_on ? weight.row(row + rows) : target[1].weight.data;
 
     Scratch own = c.own(thread);
-    const auto results = Multiplier(c.kernels, own)(weight, batch, row, rows, inputs, std::identity{}, next);
+    const auto results =
+        Multiplier(c.kernels, op.x.width, own)(weight, batch, row, rows, inputs, std::identity{}, next);
     for (int t = 0; t < batch.count; ++t) {
       float* out = target->out.row(batch.first + t) + row;
       for (int i = 0; i < rows; ++i) out[i] = results[t][i] * target->scale;

@@ -69,10 +69,10 @@ class Multiplier {
  public:
   using Results = float (*)[kProductRows];
 
-  Multiplier(const Kernels& kernels, Scratch& own)
+  Multiplier(const Kernels& kernels, int columns, Scratch& own)
       : kernels_(kernels),
         out_(own.take<float[kProductRows]>(kProductTokens)),
-        scratch_(own.take<u8>(kProductScratch)) {}
+        scratch_(own.take<u8>(product_scratch(columns))) {}
 
   // Multiplies rows from `row` on by the input at input_row(i) for each i of the batch, with factor and bias.
   template <class InputRow>

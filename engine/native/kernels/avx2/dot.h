@@ -18,63 +18,109 @@ MOEBOX_INLINE __m256i pair_products(__m256i weights, __m256i inputs) {
   return _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights));
 }
 
+// Two groups, interleaved by eight codes. The products of the two vectors can then simply be added, which is the first
+// step of summing each half of each group, taken once for the weights rather than once for each token.
+struct Pair {
+  __m256i part[2];
+};
+
+MOEBOX_INLINE Pair interleave(__m256i even, __m256i odd) {
+  return {{_mm256_unpacklo_epi64(even, odd), _mm256_unpackhi_epi64(even, odd)}};
+}
+
+// An Unpack may give a pair directly.
+template <class U>
+MOEBOX_INLINE Pair weight_pair(const u8* span, int pair) {
+  if constexpr (requires { U::pair_part(span, pair, 0); }) {
+    return {{U::pair_part(span, pair, 0), U::pair_part(span, pair, 1)}};
+  } else {
+    return interleave(U::codes(span, 2 * pair), U::codes(span, 2 * pair + 1));
+  }
+}
+
+// A sum of `Terms` results of `vpmaddubsw`. It stays in 16-bit lanes for as long as it cannot overflow them.
+template <class U, int Terms>
+struct Sum {
+  static constexpr bool kShort = Terms <= U::kDepth;
+  __m256i lanes;
+
+  MOEBOX_INLINE __m256i wide() const { return kShort ? widen_pairs(lanes) : lanes; }
+
+  // Adds the two vectors that `arrange` makes of a and b.
+  template <class Arrange>
+  static MOEBOX_INLINE Sum of(Sum<U, Terms / 2> a, Sum<U, Terms / 2> b, Arrange arrange) {
+    const Pair terms = kShort ? arrange(a.lanes, b.lanes) : arrange(a.wide(), b.wide());
+    return {kShort ? _mm256_add_epi16(terms.part[0], terms.part[1]) : _mm256_add_epi32(terms.part[0], terms.part[1])};
+  }
+};
+
 // The dot products of the first halves of four groups, and then of their last halves.
 template <class U>
-MOEBOX_INLINE __m256i four_dots(const __m256i (&codes)[4], const i8* inputs) {
-  constexpr bool kShort = U::kDepth >= 4;  // sums stay in 16 bits to the end
-  auto add = [](__m256i a, __m256i b) { return kShort ? _mm256_add_epi16(a, b) : _mm256_add_epi32(a, b); };
-  __m256i sums[4];
-  MOEBOX_UNROLL for (int g = 0; g < 4; ++g) {
-    sums[g] = pair_products<U::kUnsigned>(codes[g], bytes(inputs + g * kGroup));
-    if (!kShort) sums[g] = widen_pairs(sums[g]);
+MOEBOX_INLINE Sum<U, 4> four_dots(const Pair (&weights)[2], const Pair* inputs) {
+  Sum<U, 2> pairs[2];
+  MOEBOX_UNROLL for (int i = 0; i < 2; ++i) {
+    pairs[i] = Sum<U, 2>::of({pair_products<U::kUnsigned>(weights[i].part[0], inputs[i].part[0])},
+                             {pair_products<U::kUnsigned>(weights[i].part[1], inputs[i].part[1])},
+                             [](__m256i a, __m256i b) { return Pair{{a, b}}; });
   }
-  const __m256i front = add(_mm256_unpacklo_epi32(sums[0], sums[1]), _mm256_unpackhi_epi32(sums[0], sums[1]));
-  const __m256i back = add(_mm256_unpacklo_epi32(sums[2], sums[3]), _mm256_unpackhi_epi32(sums[2], sums[3]));
-  const __m256i all = add(_mm256_unpacklo_epi64(front, back), _mm256_unpackhi_epi64(front, back));
-  return kShort ? widen_pairs(all) : all;
+  return Sum<U, 4>::of(pairs[0], pairs[1], [](__m256i a, __m256i b) {
+    return Pair{{(__m256i)_mm256_shuffle_ps((__m256)a, (__m256)b, 0x88),
+                 (__m256i)_mm256_shuffle_ps((__m256)a, (__m256)b, 0xdd)}};
+  });
 }
 
 template <class U, int Tokens>
-MOEBOX_INLINE void dot_span(const u8* span, const Span* const (&inputs)[Tokens], int index, __m256 (&sums)[Tokens]) {
-  __m256i dots[Tokens][2];
-  MOEBOX_UNROLL for (int part = 0; part < 2; ++part) {
-    __m256i codes[4];
-    MOEBOX_UNROLL for (int g = 0; g < 4; ++g) codes[g] = U::codes(span, 4 * part + g);
-    MOEBOX_UNROLL for (int t = 0; t < Tokens; ++t) {
-      dots[t][part] = four_dots<U>(codes, inputs[t][index].code + 4 * part * kGroup);
-    }
+MOEBOX_INLINE void dot_span(const u8* span, const Span* const (&inputs)[Tokens], size_t index, const Pair (*codes)[4],
+                            __m256 (&sums)[Tokens]) {
+  Sum<U, 4> dots[Tokens][2];
+  MOEBOX_UNROLL for (int side = 0; side < 2; ++side) {
+    const Pair weights[2] = {weight_pair<U>(span, 2 * side), weight_pair<U>(span, 2 * side + 1)};
+    MOEBOX_UNROLL for (int t = 0; t < Tokens; ++t) dots[t][side] = four_dots<U>(weights, codes[t] + 2 * side);
   }
   const Scales w = U::scales(span);
   MOEBOX_UNROLL for (int t = 0; t < Tokens; ++t) {
     const Span& x = inputs[t][index];
-    const __m256i crossed = _mm256_permute2x128_si256(dots[t][0], dots[t][1], 0x21);
-    __m256 scaled, mins;
     if constexpr (U::kScales == 1) {
-      scaled = w.scale[0] * to_floats(_mm256_add_epi32(_mm256_blend_epi32(dots[t][0], dots[t][1], 0xf0), crossed));
-      mins = w.min[0] * load(x.sum);
+      const auto whole = Sum<U, 8>::of(dots[t][0], dots[t][1], [](__m256i a, __m256i b) {
+        return Pair{{_mm256_blend_epi32(a, b, 0xf0), _mm256_permute2x128_si256(a, b, 0x21)}};
+      });
+      if (U::kUnsigned) sums[t] -= w.min[0] * load(x.sum);
+      sums[t] += w.scale[0] * load(x.scale) * to_floats(whole.wide());
     } else {
-      scaled = w.scale[0] * to_floats(_mm256_blend_epi32(dots[t][0], crossed, 0xf0)) +
-               w.scale[1] * to_floats(_mm256_blend_epi32(crossed, dots[t][1], 0xf0));
-      mins = w.min[0] * load(x.half_sum[0]) + w.min[1] * load(x.half_sum[1]);
+      const __m256i a = dots[t][0].wide(), b = dots[t][1].wide();
+      sums[t] -= w.min[0] * load(x.half_sum[0]) + w.min[1] * load(x.half_sum[1]);
+      sums[t] += load(x.scale) * (w.scale[0] * to_floats(_mm256_permute2x128_si256(a, b, 0x20)) +
+                                  w.scale[1] * to_floats(_mm256_permute2x128_si256(a, b, 0x31)));
     }
-    sums[t] += U::kUnsigned ? scaled * load(x.scale) - mins : scaled * load(x.scale);
   }
 }
 
 template <class F, int Tokens>
 void multiply_by_rows(const Product& p) {
+  const size_t spans = (p.columns + kSpan - 1) / kSpan;
+  const auto codes = static_cast<Pair(*)[Tokens][4]>(p.scratch);
   const Span* inputs[Tokens];
-  for (int t = 0; t < Tokens; ++t) inputs[t] = static_cast<const Span*>(p.inputs[t]);
+  for (int t = 0; t < Tokens; ++t) {
+    inputs[t] = static_cast<const Span*>(p.inputs[t]);
+    for (size_t index = 0; index < spans; ++index) {
+      MOEBOX_UNROLL for (int pair = 0; pair < 4; ++pair) {
+        const i8* first = inputs[t][index].code + 2 * pair * kGroup;
+        codes[index][t][pair] = interleave(bytes(first), bytes(first + kGroup));
+      }
+    }
+  }
+
   const u8* const end = p.weights + p.rows * p.row_bytes;
   for (int row = 0; row < p.rows; ++row) {
     __m256 sums[Tokens] = {};
     const u8* source = p.weights + row * p.row_bytes;
-    for (int column = 0, index = 0; column < p.columns; column += kSpan, ++index, source += kSpanBytes<F>) {
-      const ptrdiff_t past_end = source - end + kPrefetchAhead;
-      const u8* ahead = (past_end < 0 ? end : p.next) + past_end;
-      MOEBOX_UNROLL for (int at = 0; at < kSpanBytes<F>; at += kCacheLine) __builtin_prefetch(ahead + at);
+    const ptrdiff_t past_end = source - end + kPrefetchAhead;
+    const ptrdiff_t ahead =
+        past_end + static_cast<ptrdiff_t>(p.row_bytes / 2) < 0 ? kPrefetchAhead : p.next + past_end - source;
+    for (size_t index = 0; index < spans; ++index, source += kSpanBytes<F>) {
+      MOEBOX_UNROLL for (int at = 0; at < kSpanBytes<F>; at += kCacheLine) __builtin_prefetch(source + ahead + at);
       u8 spare[kSpanBytes<F>];
-      dot_span<Unpack<F>>(whole_span<F>(source, end, spare), inputs, index, sums);
+      dot_span<Unpack<F>>(whole_span<F>(source, end, spare), inputs, index, codes[index], sums);
     }
     MOEBOX_UNROLL for (int t = 0; t < Tokens; ++t) p.out[t][row] = total(sums[t]);
   }

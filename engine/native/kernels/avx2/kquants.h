@@ -43,6 +43,13 @@ struct Unpack<Q4_K> : Codes<15, 1> {
   static MOEBOX_INLINE __m256i codes(const u8* span, int group) {
     return bit_field(bytes(span + 16 + group / 2 * 32), group % 2 * 4, 4);
   }
+  // Both groups of a pair come from the same bytes, which the load itself can repeat.
+  static MOEBOX_INLINE __m256i pair_part(const u8* span, int pair, int part) {
+    const u8* source = span + 16 + 32 * pair;
+    const __m256i twice = part && pair == 3 ? _mm256_unpackhi_epi64(bytes(source), bytes(source))  // not past the block
+                                            : (__m256i)_mm256_movedup_pd(read<__m256d>(source + 8 * part));
+    return _mm256_srlv_epi64(twice, _mm256_setr_epi64x(0, 4, 0, 4)) & all_bytes(15);
+  }
 };
 
 template <>

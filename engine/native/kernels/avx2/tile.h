@@ -20,7 +20,7 @@ struct TileGroup {
   __m256i codes[kSteps][2];
   __m256 scale[2][2], min[2][2];
 };
-static_assert(sizeof(TileGroup) * kTileSpans * kSpanGroups <= kProductScratch);
+static_assert(sizeof(TileGroup) * kTileSpans * kSpanGroups <= kTileScratch);
 
 // Of 8 by 8 words: in[row * stride] becomes lane `row` of the vectors given to emit(column, vector).
 template <class Emit>
