@@ -5,7 +5,8 @@ from pathlib import Path
 from gguf import GGUFValueType, GGUFWriter, Keys, TokenType
 
 from engine.convert.documents import Document, damaged, read_json, read_optional, read_text
-from engine.convert.families.decoder import Decoder, TokenIds
+from engine.convert.families.decoder import Decoder
+from engine.convert.families.fields import TokenIds
 from engine.convert.vocabulary.sentencepiece_model import read_sentencepiece_model
 from engine.convert.vocabulary.tiktoken_model import read_tiktoken_model
 from engine.convert.vocabulary.tokenizer_json import read_tokenizer_json
@@ -41,6 +42,7 @@ def add_vocabulary(header: GGUFWriter, folder: Path, model: Decoder) -> list[str
     if stripping := [token.content for token in added.values() if token.lstrip or token.rstrip]:
         notes.append(f"tokens such as {stripping[0]} absorb the spaces beside them, which GGUF cannot record")
     template = read_text(path) if (path := folder / "chat_template.jinja").is_file() else config.chat_template
+    template = template or model.chat_template
     header.add_chat_template(template if isinstance(template, str) else [each.model_dump() for each in template])
     if Keys.Tokenizer.CHAT_TEMPLATE not in header.kv_data[0]:
         notes.append("the checkpoint has no chat template: completions will work, and chat needs --chat-template")
