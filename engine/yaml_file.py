@@ -34,7 +34,7 @@ class Open:
     """Marks a schema that has other programs' keys too. Those are skipped, unless they look like a misspelling."""
 
 
-def read_text(path: Path) -> str:
+def read_yaml_text(path: Path) -> str:
     """Bytes that are not Unicode are harmless in a comment, so they are refused later, where they are in a value."""
     try:
         with path.open("rb") as file:
@@ -51,18 +51,18 @@ class Document(Generic[T]):
 
     def __init__(self, text: str, source: str, kind: type[T], defaults: T | None = None) -> None:
         self.source = source
-        self._lines: dict[int, int] = {}
+        self._lines: dict[tuple[int, str], int] = {}
         self._count = 0
         self.value: T = self._build(self._compose(text), kind, "the file", defaults)
 
-    def line(self, part: object) -> int:
-        """Where one of the dataclasses within `value` begins."""
-        return self._lines[id(part)]
+    def line(self, part: object, key: str = "") -> int:
+        """Where one of the dataclasses within `value` begins, or where it has `key`."""
+        return self._lines[id(part), key]
 
-    def error(self, part: object, cause: str, remedy: str) -> MoeboxError:
-        return self._error_at(self.line(part), cause, remedy)
+    def error(self, part: object, cause: str, remedy: str, key: str = "") -> MoeboxError:
+        return self.error_at(self.line(part, key), cause, remedy)
 
-    def _error_at(self, line: int, cause: str, remedy: str) -> MoeboxError:
+    def error_at(self, line: int, cause: str, remedy: str) -> MoeboxError:
         return MoeboxError(f"{self.source}, line {line}: {cause}", remedy)
 
     def _compose(self, text: str) -> yaml.Node:
@@ -70,7 +70,7 @@ class Document(Generic[T]):
         text = INDENT.sub(lambda indent: " " * len(indent[0].expandtabs(2)), text)
         if control := re.search(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", text):
             line = text.count("\n", 0, control.start()) + 1
-            raise self._error_at(line, f"{control[0]!a} is not text", "give a YAML file, saved as UTF-8")
+            raise self.error_at(line, f"{control[0]!a} is not text", "give a YAML file, saved as UTF-8")
         try:
             self._check_events(text)
             roots = [root for root in yaml.compose_all(text, LOADER) if root.tag != NULL]
@@ -81,11 +81,11 @@ class Document(Generic[T]):
             cause = f"this is not valid YAML ({error.problem}"
             if error.context_mark and error.context:
                 cause += f", {error.context} from line {_line(error.context_mark)}"
-            raise self._error_at(_line(error.problem_mark), f"{cause})", remedy) from None
+            raise self.error_at(_line(error.problem_mark), f"{cause})", remedy) from None
         if not roots:
             raise MoeboxError(f"{self.source} is empty", "check that it was saved, and is not all comments")
         if len(roots) > 1:
-            raise self._error_at(_line(roots[1].start_mark), "a second document begins", "remove the `---` above it")
+            raise self.error_at(_line(roots[1].start_mark), "a second document begins", "remove the `---` above it")
         root: yaml.Node = roots[0]
         return root
 
@@ -95,9 +95,9 @@ class Document(Generic[T]):
         for event in yaml.parse(text, LOADER):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > MAX_DEPTH:
-                raise self._error_at(_line(event.start_mark), f"this nests over {MAX_DEPTH} deep", "flatten it")
+                raise self.error_at(_line(event.start_mark), f"this nests over {MAX_DEPTH} deep", "flatten it")
             if (tag := getattr(event, "tag", None)) and not re.fullmatch(r"tag:yaml.org,2002:\w+", tag):
-                raise self._error_at(_line(event.start_mark), f"{tag!r:.80} is a YAML tag", "remove it, or quote it")
+                raise self.error_at(_line(event.start_mark), f"{tag!r:.80} is a YAML tag", "remove it, or quote it")
 
     def _build(self, node: yaml.Node, kind: Any, name: str, defaults: object = None) -> Any:
         self._spend(node)
@@ -119,7 +119,8 @@ class Document(Generic[T]):
     def _record(self, node: yaml.Node, kind: Any, name: str, defaults: object) -> Any:
         fields = _fields(kind)
         values = dict(vars(defaults)) if defaults else {}
-        for key, (key_node, value) in self._entries(node, name).items():
+        entries = self._entries(node, name)
+        for key, (key_node, value) in entries.items():
             if key in fields:
                 if value.tag != NULL:
                     field, hint = fields[key]
@@ -130,7 +131,8 @@ class Document(Generic[T]):
             if field.name not in values and field.default is field.default_factory is dataclasses.MISSING:
                 raise self._wrong(node, f"{name} has no {key}", f"add `{key}:` with a value")
         record = kind(**values)
-        self._lines[id(record)] = _line(node.start_mark)
+        self._lines[id(record), ""] = _line(node.start_mark)
+        self._lines |= {(id(record), key): _line(key_node.start_mark) for key, (key_node, _) in entries.items()}
         return record
 
     def _entries(self, node: yaml.Node, name: str, merges: int = 0) -> dict[str, tuple[yaml.Node, yaml.Node]]:
@@ -173,13 +175,13 @@ class Document(Generic[T]):
             raise self._wrong(node, f"with its aliases, the file has over {MAX_VALUES:,} values", "shorten it")
 
     def _wrong(self, node: yaml.Node, cause: str, remedy: str) -> MoeboxError:
-        return self._error_at(_line(node.start_mark), cause, remedy)
+        return self.error_at(_line(node.start_mark), cause, remedy)
 
 
-def suggestion(word: str, choices: Iterable[str]) -> str:
+def suggestion(word: str, choices: Iterable[str], otherwise: str = "") -> str:
     known = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(word[:80].lower(), known, n=1)
-    return f"did you mean {known[close[0]]}?" if close else f"use one of {', '.join(known.values())}"
+    return f"did you mean {known[close[0]]}?" if close else otherwise or f"use one of {', '.join(known.values())}"
 
 
 def _line(mark: Any) -> int:

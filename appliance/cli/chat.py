@@ -8,12 +8,14 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from appliance.cli.client import Client, model_route
-from appliance.cli.options import with_settings
+from appliance.cli.options import read_text, with_settings
 from engine.errors import MoeboxError
 from engine.settings import Settings, flag_name
 
@@ -49,15 +51,17 @@ Answer = Callable[[Messages], Pieces]
 def chat(
     model: Annotated[str, typer.Argument(help="A name in the library, or a GGUF file or its folder.")],
     settings: Settings,
+    prompt_file: Annotated[Path | None, typer.Option(metavar="FILE", help="Its text is the first message.")] = None,
 ) -> None:
     """Chat with a model: through the daemon for a name, by itself for a file.
 
-    Each line is one message. Ctrl-C stops a reply, and Ctrl-D leaves.
+    Each line is one message. Ctrl-C stops a reply, and Ctrl-D leaves. KTransformers' flags work too.
     """
+    opening = [read_text(prompt_file, "--prompt-file")] if prompt_file else []
     # Path.exists would raise on a name that is too long for a file.
     is_file = os.path.exists(model) or model.startswith(("/", ".")) or model.endswith(".gguf")  # noqa: PTH110
     with (_by_itself if is_file else _through_daemon)(model, settings) as answer:
-        _converse(answer)
+        _converse(answer, opening)
 
 
 @contextmanager
@@ -123,13 +127,13 @@ def _by_itself(argument: str, settings: Settings) -> Iterator[Answer]:
         yield answer
 
 
-def _converse(answer: Answer) -> None:
+def _converse(answer: Answer, opening: list[str]) -> None:
     assert isinstance(sys.stdin, io.TextIOWrapper) and isinstance(sys.stdout, io.TextIOWrapper)
     sys.stdin.reconfigure(errors="surrogateescape")
     sys.stdout.reconfigure(errors="replace")
     typed = sys.stdin.isatty()
     messages: Messages = []
-    for line in _typed_lines() if typed else sys.stdin:
+    for line in chain(opening, _typed_lines() if typed else sys.stdin):
         if not (text := line.removeprefix("\ufeff").rstrip("\r\n")).strip():
             continue
         try:

@@ -20,6 +20,7 @@ COMMANDS = {
     "chat": ("chat", "Chat with a model in the terminal."),
     "serve": ("serve", "Serve one model, with no daemon."),
     "hardware": ("hardware", "Describe this machine."),
+    "plan": ("plan", "Say whether a model fits, where it goes, and how fast it will be."),
     "convert": ("convert", "Convert a safetensors checkpoint to GGUF."),
     "bench": ("measure", "Measure a model's speed."),
     "perplexity": ("measure", "Measure a model's perplexity on a text."),
@@ -67,6 +68,13 @@ def _overview() -> str:
 def _run(name: str, arguments: tuple[str, ...]) -> None:
     import typer
 
+    from appliance.cli import ktransformers
+
+    if name in ktransformers.COMMANDS:
+        translated, notes = ktransformers.translate(name, arguments)
+        arguments = tuple(translated)
+        for note in notes:
+            print(f"note: {note}", file=sys.stderr)
     module, summary = COMMANDS[name]
     function = getattr(importlib.import_module(f"appliance.cli.{module}"), name)
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)

@@ -2,16 +2,19 @@
 
 import functools
 import inspect
+import json
+import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
 from engine.errors import MoeboxError
-from engine.settings import MAX_TEMPLATE_CHARS, Settings, flag_name, parse_settings
+from engine.settings import Settings, flag_name, parse_settings
+from engine.units import MIB, format_bytes
 
-FROM_FILE = "chat_template"  # the flag names a file, and the setting is its text
+MAX_TEXT_BYTES = 16 * MIB
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
@@ -20,8 +23,7 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
         given = {name: value for name in Settings.model_fields if (value := arguments.pop(name)) is not None}
-        if FROM_FILE in given:
-            given[FROM_FILE] = _read_template(Path(given[FROM_FILE]))
+        given |= {name: read(Path(given[name])) for name, read in FROM_FILE.items() if name in given}
         command(settings=parse_settings(given), **arguments)
 
     own = [each for each in inspect.signature(command, eval_str=True).parameters.values() if each.name != "settings"]
@@ -31,23 +33,53 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def _flag(name: str) -> inspect.Parameter:
-    """Every flag is taken as text, so that Settings alone judges it."""
-    field = Settings.model_fields[name]
-    choices = get_args(get_args(field.annotation)[0])
-    metavar = "FILE" if name == FROM_FILE else "|".join(choices) or "N"
-    option = typer.Option(flag_name(name), help=field.description, metavar=metavar)
-    return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[str | None, option]
-    )
-
-
-def _read_template(path: Path) -> str:
-    remedy = f"give {flag_name(FROM_FILE)} a Jinja template, saved as UTF-8"
+def read_text(path: Path, flag: str) -> str:
+    """The text of the file that a flag names."""
+    remedy = f"give {flag} a text file, saved as UTF-8"
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            return file.read(MAX_TEMPLATE_CHARS + 1)
+        with path.open("rb") as file:
+            data = file.read(MAX_TEXT_BYTES + 1)
+        if len(data) > MAX_TEXT_BYTES:
+            raise MoeboxError(f"{path} is larger than {format_bytes(MAX_TEXT_BYTES)}", f"give {flag} a smaller file")
+        return re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
     except OSError as error:
         raise MoeboxError(f"cannot read {path} ({error.strerror})", remedy) from error
     except UnicodeDecodeError as error:
         raise MoeboxError(f"{path} is not UTF-8 text", remedy) from error
+
+
+def _read_rules(path: Path) -> str:
+    """Checked here too, where a mistake can be given with the file's name."""
+    from engine.planner.rule_file import parse_rules  # few commands are given rules, and all must start at once
+    from engine.yaml_file import read_yaml_text
+
+    text = read_yaml_text(path)
+    parse_rules(text, str(path))
+    return text
+
+
+# The flag names a file, and the setting is its text.
+FROM_FILE: dict[str, Callable[[Path], str]] = {
+    "chat_template": functools.partial(read_text, flag=flag_name("chat_template")),
+    "rules": _read_rules,
+}
+
+
+def _flag(name: str) -> inspect.Parameter:
+    """Every flag but a switch is taken as text, so that Settings alone judges it."""
+    field, flag = Settings.model_fields[name], flag_name(name)
+    kind = get_args(field.annotation)[0]
+    annotation: Any
+    if kind is bool:
+        annotation = Annotated[bool | None, typer.Option(f"{flag}/--no-{flag[2:]}", help=field.description)]
+    else:
+        annotation = Annotated[str | None, typer.Option(flag, help=field.description, metavar=_metavar(name, kind))]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def _metavar(name: str, kind: object) -> str:
+    if name in FROM_FILE:
+        return "FILE"
+    if get_origin(kind) is Literal:
+        return "|".join(get_args(kind))
+    return "SIZE" if name.endswith("_limit") else "N" if kind in (int, float) else "LIST"

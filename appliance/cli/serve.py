@@ -35,6 +35,7 @@ def serve(
     """Serve one model through the OpenAI API, with no daemon.
 
     Where MOEBOX_API_KEY is set, every request but /health must carry it. Listening beyond loopback needs it.
+    KTransformers' flags work too.
     """
     key = key_from_environment()
     if not key and not is_loopback(host):

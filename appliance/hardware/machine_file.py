@@ -9,16 +9,16 @@ import yaml
 
 from appliance.hardware.cpu import ARCHES, misspelt_flag
 from engine.planner.machine import Machine, Node, parse_cpu_list
-from engine.yaml_file import Document, read_text, suggestion
+from engine.yaml_file import Document, read_yaml_text, suggestion
 
 MAX_NODES = MAX_GPUS = 64
 MAX_RANGES = 1024  # in a list of CPUs
 
-Mistake = tuple[object, str, str]  # the part of the Machine, the cause and the remedy
+Mistake = tuple[object, str, str] | tuple[object, str, str, str]  # the arguments of Document.error
 
 
 def read_machine(path: Path) -> Machine:
-    document = Document(read_text(path), str(path), Machine)
+    document = Document(read_yaml_text(path), str(path), Machine)
     machine = document.value
     if mistake := next(_mistakes(machine), None):
         raise document.error(*mistake)
@@ -56,10 +56,10 @@ def _mistakes(machine: Machine) -> Iterator[Mistake]:
     """What is wrong between fields, each of which is right alone."""
     cpu = machine.cpu
     if cpu.arch.lower() not in ARCHES:
-        yield cpu, f"arch cannot be {cpu.arch!r}", suggestion(cpu.arch, ARCHES.values())
+        yield cpu, f"arch cannot be {cpu.arch!r}", suggestion(cpu.arch, ARCHES.values()), "arch"
     for flag in cpu.flags:
         if meant := misspelt_flag(flag.lower()):
-            yield cpu, f"there is no flag {flag!r}", f"did you mean {meant}?"
+            yield cpu, f"there is no flag {flag!r}", f"did you mean {meant}?", "flags"
     if len(machine.nodes) > MAX_NODES or len(machine.gpus) > MAX_GPUS:
         yield machine, f"there are over {MAX_NODES} nodes or {MAX_GPUS} cards", "describe one machine"
     if not any(node.cores for node in machine.nodes):

@@ -13,7 +13,7 @@ from appliance.hardware.cpu import FLAGS
 from engine.errors import MoeboxError
 from engine.planner.machine import Capability, HalfType, Mebibytes, Name, Rate, Sentence
 from engine.settings import Isa
-from engine.yaml_file import Document, read_text, suggestion
+from engine.yaml_file import Document, read_yaml_text, suggestion
 
 SHIPPED = Path(profiles.__file__).parent
 SUFFIXES = (".yaml", ".yml")
@@ -102,7 +102,7 @@ def _laid_over(base: ProfileFiles, folder: Path) -> ProfileFiles:
         cpu[path.stem] = _read(path, CpuFile, cpu)
     for path in _files(folder / "gpu"):
         if path.stem == NO_GPU:
-            no_gpu = Document(read_text(path), str(path), NoGpuFile).value
+            no_gpu = Document(read_yaml_text(path), str(path), NoGpuFile).value
         else:
             file = _read(path, GpuFile, gpu)
             gpu[path.stem] = replace(file, cards={**gpu.get(path.stem, file).cards, **file.cards})
@@ -111,7 +111,7 @@ def _laid_over(base: ProfileFiles, folder: Path) -> ProfileFiles:
 
 def _read(path: Path, kind: type[File], known: Mapping[str, File]) -> File:
     try:
-        return Document(read_text(path), str(path), kind, known.get(path.stem)).value
+        return Document(read_yaml_text(path), str(path), kind, known.get(path.stem)).value
     except MoeboxError as error:
         if path.stem in known or "the file has no" not in error.cause:
             raise

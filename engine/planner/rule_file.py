@@ -1,0 +1,141 @@
+"""Reads a KTransformers rule file, for what it says of placement. Nothing here needs the model."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Annotated
+
+import regex
+from pydantic import Field
+
+from engine.yaml_file import Document, Open, suggestion
+
+MAX_RULES = 1000
+MAX_PATTERN_CHARS = 2000
+MAX_REPEATS = 10_000  # the product of a pattern's counted repeats, which its compiler writes out
+MAX_COMPILED_CHARS = 1 << 20  # all patterns together, so written out
+
+DEVICE = re.compile(r"cpu|cuda(?::(\d{1,3}))?", re.ASCII)
+EXPERT_OPS = ("KExpertsCPU", "KExpertsTorch", "KExpertsMarlin", "KSFTExpertsCPU", "KSFTExpertsTorch")
+
+# The kinds of module that a class stands for, by the end of its name. So one family's rules place another's weights.
+CLASSES = {
+    "Linear": {"linear"},
+    "RotaryEmbedding": {"rotary"},
+    "Embedding": {"embedding"},
+    "RMSNorm": {"norm"},
+    "MoEGate": {"router"},
+    "Router": {"router"},
+    "TopKGating": {"router"},
+    "Attention": {"attention"},
+    "FlashAttention2": {"attention"},
+    "MLP": {"mlp"},
+    "MoE": {"moe"},
+    "MoeBlock": {"moe"},
+    "Experts": {"experts"},
+    "ModuleList": {"experts", "frame"},
+    "DecoderLayer": {"frame"},
+    "Model": {"frame"},
+    "ForCausalLM": {"frame"},
+    "Module": {"linear", "norm", "embedding", "router", "rotary", "attention", "mlp", "moe", "experts", "frame"},
+}
+
+
+@dataclass(frozen=True)
+class Match:
+    name: Annotated[str, Field(max_length=MAX_PATTERN_CHARS)] | None = None
+    class_: str | None = None
+
+
+@dataclass(frozen=True)
+class Kwargs(Open):
+    generate_device: str | None = None
+    generate_op: str | None = None
+    # These choose KTransformers' kernels or move its activations. They are listed to tell them from misspellings.
+    prefill_device: object = None
+    prefill_op: object = None
+    out_device: object = None
+    transfer_map: object = None
+    device: object = None
+
+
+@dataclass(frozen=True)
+class Replace:
+    class_: str = "default"
+    kwargs: Kwargs = field(default_factory=Kwargs)
+    device: object = None  # in early files; KTransformers reads it no longer
+
+
+@dataclass(frozen=True)
+class Entry:
+    match: Match
+    replace: Replace
+    recursive: bool = True
+
+
+@dataclass(frozen=True)
+class Rule:
+    line: int
+    pattern: regex.Pattern | None
+    kinds: set[str]
+    device: str | None  # None where it only chooses kernels
+    cpu_experts: bool  # its experts run on the CPU, whatever its device
+    recursive: bool
+
+
+def parse_rules(text: str, source: str = "the rule file") -> tuple[Rule, ...]:
+    document = Document(text, source, tuple[Entry, ...])
+    if not 0 < len(document.value) <= MAX_RULES:
+        raise document.error_at(1, f"there are {len(document.value):,} rules", f"give 1 to {MAX_RULES:,}")
+    compiled_chars = 0
+    for entry in document.value:
+        name = entry.match.name or ""
+        repeats = math.prod(int(count[:9]) or 1 for count in re.findall(r"\{\s*0*(\d+)", name))
+        compiled_chars += repeats * len(name)
+        if repeats > MAX_REPEATS or compiled_chars > MAX_COMPILED_CHARS:
+            raise document.error(entry.match, "name repeats its parts too many times", "use * or + in place of {N}")
+    return tuple(_rule(entry, document) for entry in document.value)
+
+
+def _rule(entry: Entry, document: Document[tuple[Entry, ...]]) -> Rule:
+    match, kwargs = entry.match, entry.replace.kwargs
+    device = _device(kwargs, document)
+    if match.name is None and match.class_ is None:
+        raise document.error(match, "match has neither a name nor a class", "give it one, or both")
+    try:
+        pattern = None if match.name is None else regex.compile(match.name, cache_pattern=False)
+    except (regex.error, RecursionError, ValueError) as error:
+        cause = f"name is not a regular expression ({error})"
+        raise document.error(match, cause, "mend it, in Python's syntax", key="name") from None
+
+    op = kwargs.generate_op
+    for_experts = "Experts" in entry.replace.class_ or "expert" in (op or "").lower()
+    if op and for_experts and op not in EXPERT_OPS:
+        cause = f"generate_op {op!r:.80} does not say where experts run"
+        raise document.error(kwargs, cause, suggestion(op, EXPERT_OPS), key="generate_op")
+    if op == "KExpertsMarlin" and device == "cpu":
+        cause = "KExpertsMarlin runs on a GPU, and generate_device is cpu"
+        raise document.error(kwargs, cause, "write cuda:N, or KExpertsCPU", key="generate_op")
+    # With neither key, KTransformers' experts run on the CPU.
+    cpu_experts = for_experts and (op.endswith("CPU") if op else device is None)
+    return Rule(document.line(entry), pattern, _kinds(match, document), device, cpu_experts, entry.recursive)
+
+
+def _device(kwargs: Kwargs, document: Document[tuple[Entry, ...]]) -> str | None:
+    if kwargs.generate_device is None:
+        return None
+    if not (found := DEVICE.fullmatch(kwargs.generate_device.lower().replace(" ", ""))):
+        cause = f"generate_device is {kwargs.generate_device!r:.80}, which Moebox cannot run on"
+        raise document.error(kwargs, cause, "write cpu, cuda or cuda:N, or leave out --rules", key="generate_device")
+    return "cpu" if found[0] == "cpu" else f"cuda:{int(found[1] or 0)}"
+
+
+def _kinds(match: Match, document: Document[tuple[Entry, ...]]) -> set[str]:
+    name = (match.class_ or "Module").rpartition(".")[2]
+    for ending, kinds in CLASSES.items():
+        if name.lower().endswith(ending.lower()):
+            return kinds
+    cause = f"class {name!r:.80} is no part of a model that Moebox runs"
+    last_word = re.sub(r".*(?=[A-Z][a-z])", "", name[-80:])
+    remedy = suggestion(last_word, CLASSES, "use a rule file for this model, or leave out --rules")
+    raise document.error(match, cause, remedy, key="class")
