@@ -53,6 +53,10 @@ class Home:
     def probes(self) -> Path:
         return self.path / "probes"
 
+    @property
+    def promises(self) -> Path:
+        return self.path / "promises"
+
     def model_file(self, name: str) -> Path:
         return self.path / "models" / f"{_stem(name)}.gguf"
 

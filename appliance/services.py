@@ -15,12 +15,13 @@ from appliance.home import Home
 from appliance.library.library import Library
 from appliance.library.names import find_model, pulled_from
 from appliance.library.refs import parse_ref
-from appliance.planning import plan_file
+from appliance.planning import preview
 from appliance.store import Store, StoredModel
 from appliance.views import CatalogEntry, JobView, MachineView, ModelView
 from appliance.workers.logs import Log
 from appliance.workers.runtime import Runtime
 from appliance.workers.supervisor import Supervisor
+from engine.modelfile.model import open_model
 from engine.planner.plan import Plan
 from engine.settings import Settings
 
@@ -70,13 +71,13 @@ class Services:
     def plan(self, name: str) -> Plan:
         """The plan that the model runs with, or else the one that it would get now, which may not fit."""
         model = self._find(name)
-        return self._supervisor.status(model.name).plan or plan_file(model.path, model.settings)[2]
+        return self._supervisor.status(model.name).plan or self._preview(model, model.settings)
 
     def set_settings(self, name: str, settings: Settings) -> ModelView:
         """Replaces the settings, unless the model would not fit with them. A running model restarts."""
         model = self._find(name)
         if settings != model.settings:
-            plan_file(model.path, settings)[2].require_fit()
+            self._preview(model, settings).require_fit()
             self._store.set_settings(model.name, settings)
             self._supervisor.reconcile()
         return self.model(model.name)
@@ -85,7 +86,7 @@ class Services:
         """Refuses a model that does not fit. One that has failed is tried again."""
         model = self._find(name)
         if self._supervisor.status(model.name).state in ("stopped", "failed"):
-            plan_file(model.path, model.settings)[2].require_fit()
+            self._preview(model, model.settings).require_fit()
         self._store.set_should_run(model.name, True)
         self._supervisor.reconcile(retry=model.name)
         return self.model(model.name)
@@ -136,6 +137,9 @@ class Services:
 
     def _find(self, name: str) -> StoredModel:
         return find_model(self._store.models(), name)
+
+    def _preview(self, model: StoredModel, settings: Settings) -> Plan:
+        return preview(self._home, open_model(model.path), settings, model.name)
 
     def _log(self, model: StoredModel) -> Log:
         return Log(self._home.log_file(model.name))

@@ -10,14 +10,14 @@ class MoeboxError(Exception):
     """Something that the user can mend. `cause` says what happened, with the numbers, and `remedy` what to do next."""
 
     def __init__(self, cause: str, remedy: str) -> None:
-        self.cause = _escaped(cause)
-        self.remedy = _escaped(remedy)
+        self.cause = escaped(cause)
+        self.remedy = escaped(remedy)
         super().__init__(self.cause, self.remedy)
 
     def __str__(self) -> str:
         return f"{self.cause}: {self.remedy}"
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     """Messages quote files and their names, which must not drive a terminal or forge a line of a log."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -1,12 +1,14 @@
 """A model's settings, declared once. The flags, the control API and the console's form derive from this class."""
 
 import difflib
+import re
 from collections.abc import Mapping
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from engine.errors import MoeboxError
+from engine.units import parse_size
 
 Isa = Literal["portable", "neon", "avx2", "avx512", "amx"]
 CacheType = Literal["f16", "f32", "q8_0"]
@@ -16,6 +18,21 @@ MAX_TOKENS = 1 << 24
 MAX_BATCH = 256
 MAX_TEMPLATE_CHARS = 1 << 20
 MAX_YAML_CHARS = 1 << 18
+
+
+def _check_size(text: str) -> str:
+    parse_size(text)
+    return text
+
+
+def _check_gpus(text: str) -> str:
+    if not re.fullmatch(r"[\w/-]+([, ]+[\w/-]+)*", text.strip(), re.ASCII):
+        raise ValueError("it should be all, none, or a list of indexes or UUIDs, such as 0,2")
+    return text.strip()
+
+
+Size = Annotated[str, AfterValidator(_check_size)]  # kept as it was typed
+GpuList = Annotated[str, AfterValidator(_check_gpus)]
 
 
 class Settings(BaseModel):
@@ -36,6 +53,14 @@ class Settings(BaseModel):
     threads: int | None = Field(default=None, ge=1, le=1024, description="Threads that run the CPU kernels.")
     isa: Isa | None = Field(default=None, description="The instruction set of the CPU kernels.")
     cache_type: CacheType | None = Field(default=None, description="The number type of cached keys and values.")
+    gpus: GpuList | None = Field(
+        default=None, max_length=4096, description="The GPUs to use: all, none, or their indexes or UUIDs, as in 0,2."
+    )
+    vram_limit: Size | None = Field(default=None, description="The most memory to take on each GPU, such as 16GiB.")
+    ram_limit: Size | None = Field(default=None, description="The most RAM to take, such as 200GiB.")
+    run_from_disk: bool | None = Field(
+        default=None, description="Run a model that RAM cannot hold, by reading weights as they are needed. It is slow."
+    )
     cuda_graph: bool | None = Field(default=None, description="Replay each decode step on a GPU as one CUDA graph.")
     rules: str | None = Field(
         default=None,
@@ -78,5 +103,5 @@ def parse_settings(values: Mapping[str, object]) -> Settings:
         close = difflib.get_close_matches(name, Settings.model_fields, n=1)
         remedy = f"did you mean {close[0]}?" if close else f"use one of {', '.join(Settings.model_fields)}"
         raise MoeboxError(f"there is no setting named {name!r:.80}", remedy)
-    rule = mistake["msg"].replace("Input", "it", 1).replace("String", "it", 1)
+    rule = mistake["msg"].removeprefix("Value error, ").replace("Input", "it", 1).replace("String", "it", 1)
     raise MoeboxError(f"{name} cannot be {mistake['input']!r:.80}", rule)

@@ -5,7 +5,7 @@ from flask import Blueprint, Flask
 from appliance.access import logged_in, register_login
 from appliance.services import Services
 from engine.errors import MoeboxError
-from engine.units import MIB, format_bytes
+from engine.units import MIB, format_bytes, format_rate
 from webui import chat, login, machine, models
 from webui.context import attach_services
 from webui.errors import error_page, sentence
@@ -20,7 +20,9 @@ def register(app: Flask, services: Services) -> None:
     console.register_error_handler(MoeboxError, error_page)
     app.register_blueprint(console)
 
-    app.jinja_env.filters.update(bytes=format_bytes, mib=lambda mib: format_bytes(mib * MIB), sentence=sentence)
+    app.jinja_env.filters.update(
+        bytes=format_bytes, mib=lambda mib: format_bytes(mib * MIB), sentence=sentence, rate=format_rate
+    )
     app.add_template_global(logged_in)
     attach_services(app, services)
     register_login(app, page="console.login.form", assets="console.static")

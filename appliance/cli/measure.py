@@ -15,7 +15,7 @@ from engine.backends.cpu.backend import CpuBackend
 from engine.errors import MoeboxError
 from engine.measure.perplexity import OUTPUTS, cut_windows, running_perplexity
 from engine.measure.speed import Speed, Workload, measure_speed
-from engine.planner.planner import DEFAULT_CHUNK, PAGE_TOKENS
+from engine.planner.sizing import DEFAULT_CHUNK, PAGE_TOKENS
 from engine.settings import MAX_BATCH, MAX_TOKENS, Settings, flag_name, parse_settings
 from engine.text.tokenizer import Tokenizer
 from engine.units import MIB, format_bytes, round_up

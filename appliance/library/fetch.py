@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import math
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from appliance.library.conversion import conversion_kind, convert_in_child, conv
 from appliance.library.download import Downloader, RemoteFile
 from appliance.library.huggingface import Listing, list_repo
 from appliance.library.job import Job
-from appliance.library.quants import choose_quant, list_candidates, selected
+from appliance.library.quants import choose_quant, list_candidates, quant_sizes, selected
 from appliance.library.refs import Ref
 from engine.convert import check_config, checkpoint_files
 from engine.errors import MoeboxError
@@ -61,6 +62,24 @@ def fetch(ref: Ref, work: Path, target: Path, job: Job) -> Fetched:
     return Fetched(Ref(ref.location, quant), targets[0], model.size_bytes, architecture)
 
 
+def read_remote(ref: Ref) -> tuple[ModelFile, dict[str, int]]:
+    """A hub model's headers, read by range, and the size of each quant that its repo has."""
+    job = Job(ref.location, str(ref))
+    with contextlib.closing(Downloader(job)) as downloader:
+        listing = list_repo(ref.location, job)
+        chosen = _read_chosen(listing, ref.quant, downloader)
+    if chosen is None:
+        raise MoeboxError(
+            f"{ref.location} holds a checkpoint, which has no GGUF header to plan from",
+            "name a repo of its GGUF files, or pull it first",
+        )
+    _, model = chosen
+    # A projector or an importance matrix has a type in its name too, but far less than a bit for each weight.
+    least = sum(math.prod(tensor.shape) for tensor in model.tensors.values()) // 8
+    sizes = quant_sizes({path: file.size for path, file in listing.files.items()})
+    return model, {quant: size for quant, size in sizes if size > least}
+
+
 def delete_model(target: Path) -> None:
     """Deletes what `fetch` made for `target`: that file, or its shards."""
     for path in target.parent.glob(f"{target.stem}*{target.suffix}"):
@@ -72,22 +91,30 @@ def _from_hub(listing: Listing, wanted: str | None, work: Path, downloader: Down
     folder = work / listing.revision
     for other_revision in set(work.glob("*")) - {folder}:
         shutil.rmtree(other_revision)
-    candidates = list_candidates(listing.files)
-    is_model = functools.cache(lambda path: _may_be_model(listing.files[path], downloader))
-    if is_checkpoint(listing.files) and not (wanted and any(map(is_model, selected(candidates, wanted)))):
+    chosen = _read_chosen(listing, wanted, downloader)
+    if chosen is None:
         kind = conversion_kind(wanted)
         _download_checkpoint(listing, kind, folder, downloader)
         return kind, _convert(folder, kind, work, job)
+    quant, model = chosen
+    _architecture(model)
+    downloader.save([listing.files[str(path)] for path in model.paths], folder)
+    return quant, folder / model.paths[0]
+
+
+def _read_chosen(listing: Listing, wanted: str | None, downloader: Downloader) -> tuple[str, ModelFile] | None:
+    """The QUANT and the headers of the GGUF model that is meant, or None where the repo's checkpoint is."""
+    candidates = list_candidates(listing.files)
+    is_model = functools.cache(lambda path: _may_be_model(listing.files[path], downloader))
+    if is_checkpoint(listing.files) and not (wanted and any(map(is_model, selected(candidates, wanted)))):
+        return None
     quant, first = choose_quant(listing.repo, candidates, wanted, is_model)
     files = {Path(path): listing.files[path] for path in candidates[first]}
 
     def read(path: Path, tally: Tally) -> Header:
         return read_header(functools.partial(downloader.read, files[path]), files[path].size, str(path), tally)
 
-    model = read_model(Path(first), read, files.__contains__)
-    _architecture(model)
-    downloader.save([files[path] for path in model.paths], folder)
-    return quant, folder / first
+    return quant, read_model(Path(first), read, files.__contains__)
 
 
 def _may_be_model(file: RemoteFile, downloader: Downloader) -> bool:

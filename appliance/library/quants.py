@@ -56,6 +56,12 @@ def choose_quant(
     raise MoeboxError(cause, f"pull {repo}:QUANT, with one of {', '.join(quants)}")
 
 
+def quant_sizes(file_sizes: Mapping[str, int]) -> list[tuple[str, int]]:
+    """The QUANT of each thing that may be a model, and the bytes of all its shards."""
+    candidates = list_candidates(file_sizes).items()
+    return [(_label(first) or _spell(first), sum(file_sizes[path] for path in files)) for first, files in candidates]
+
+
 def _label(path: str) -> str | None:
     """The last type in the file's name, or else in its folder's."""
     found: list[str] = QUANT.findall(path.upper())

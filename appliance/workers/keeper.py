@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from pydantic import ValidationError
 
 from appliance.children import describe_exit
-from appliance.planning import plan_file
+from appliance.home import Home
+from appliance.planning import reserve, vram_was_taken
+from appliance.promises import Promise
 from appliance.store import StoredModel
 from appliance.views import Failure, Progress, Status
 from appliance.workers.call import BROKEN, WorkerCall
@@ -48,12 +50,13 @@ class Crash(MoeboxError):
 
 
 class Keeper:
-    def __init__(self, model: StoredModel, runtime: Runtime, log: Log, patience: Patience) -> None:
+    def __init__(self, model: StoredModel, runtime: Runtime, home: Home, patience: Patience) -> None:
         self.model = model
         self.status = STARTING
         self.socket: str | None = None
         self.stopping = threading.Event()
-        self._runtime, self._log, self._patience = runtime, log, patience
+        self._runtime, self._home, self._patience = runtime, home, patience
+        self._log = Log(home.log_file(model.name))
         self._kill_at = float("inf")
 
     def stop(self, seconds: float) -> None:
@@ -80,7 +83,7 @@ class Keeper:
         crashes: list[Crash] = []
         while not self.stopping.is_set():
             try:
-                self._run_worker()
+                self._plan_and_run()
             except Crash as crash:
                 if crash.served_seconds >= self._patience.recovery:
                     crashes.clear()
@@ -91,15 +94,29 @@ class Keeper:
                 self._note(f"{crash.cause}; trying again in {wait:g} s")
                 self.stopping.wait(wait)
 
-    def _run_worker(self) -> None:
-        _, _, plan = plan_file(self.model.path, self.model.settings)
-        plan.require_fit()
+    def _plan_and_run(self) -> None:
+        """Another program may take VRAM between planning and loading. That earns one new plan."""
+        for is_last_plan in (False, True):
+            with reserve(self._home, self.model.path, self.model.settings, self.model.name) as reserved:
+                reserved.plan.require_fit()
+                self.socket = None
+                try:
+                    self._run_worker(reserved.plan, reserved.promise)
+                    return
+                except MoeboxError:
+                    if is_last_plan or self.socket or not vram_was_taken(reserved.plan):
+                        raise
+            self._note("another program took VRAM during the load; planning again from what is free now")
+
+    def _run_worker(self, plan: Plan, promise: Promise | None) -> None:
         self._note(f"starting: threads {plan.threads}, kernels {plan.isa}, context {plan.context}")
         for warning in plan.warnings:
             self._note(f"warning: {warning}")
         worker = self._runtime.start(self.model, plan, self._log)
         try:
             self._load(worker, plan)
+            if promise:
+                promise.mark_taken()
             ready_at = time.monotonic()
             while not self.stopping.wait(READY_POLL_SECONDS):
                 self._require_alive(worker, time.monotonic() - ready_at)

@@ -6,7 +6,6 @@ from appliance.home import Home
 from appliance.store import Store
 from appliance.views import Status
 from appliance.workers.keeper import Keeper, Patience
-from appliance.workers.logs import Log
 from appliance.workers.runtime import Runtime
 
 USUAL_PATIENCE = Patience()
@@ -44,7 +43,7 @@ class Supervisor:
                 elif outdated:
                     keeper.stop(self._patience.shutdown if self._closed else self._patience.stop)
             for name in wanted.keys() - self._keepers.keys():
-                keeper = Keeper(wanted[name], self._runtime, Log(self._home.log_file(name)), self._patience)
+                keeper = Keeper(wanted[name], self._runtime, self._home, self._patience)
                 self._keepers[name] = keeper
                 threading.Thread(target=self._keep, args=(keeper,), name=f"keep {name}", daemon=True).start()
 

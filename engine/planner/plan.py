@@ -1,18 +1,22 @@
 """The Plan: all that a worker will do and allocate. It travels as JSON, through pydantic."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from pydantic import BaseModel, ConfigDict, computed_field
 
 from engine.errors import MoeboxError
 from engine.graph.ops import Cache
+from engine.planner.machine import Image
 from engine.settings import CacheType, Isa
 from engine.units import MIB
 
 HOST = "cpu"
 
-Purpose = Literal["weights", "experts", "cache", "buffers", "scratch", "runtime"]
+Purpose = Literal["weights", "experts", "expert_cache", "cache", "buffers", "scratch", "streaming", "runtime"]
+PURPOSES: tuple[Purpose, ...] = get_args(Purpose)
+# How the host holds its weights: the file stays mapped, is read into an arena on each node, or is read on demand.
+Residence = Literal["mapped", "arenas", "disk"]
 
 
 def cache_bytes(cache: Cache, cache_type: CacheType) -> int:
@@ -37,6 +41,15 @@ class NodeThreads(Frozen):
     cpus: tuple[int, ...]  # the CPU that each thread is pinned to; empty where the kernel places them
 
 
+class GpuShare(Frozen):
+    device: str  # "cuda:N", where N is its place among the Machine's GPUs
+    uuid: str
+    name: str
+    used_mib: int  # at the peak, with the CUDA context
+    budget_mib: int
+    expert_mib: int  # pinned layers and the expert cache
+
+
 class Refusal(Frozen):
     cause: str
     remedy: str
@@ -44,6 +57,7 @@ class Refusal(Frozen):
 
 class Plan(Frozen):
     profile: str
+    image: Image
     isa: Isa
     nodes: tuple[NodeThreads, ...]
     context: int
@@ -54,8 +68,14 @@ class Plan(Frozen):
     max_batch: int
     chunk_size: int  # the most tokens in a step
     max_outputs: int  # the most rows of logits in a step
+    streaming_tokens: int | None  # from this many in a step, the host's experts are sent through the GPUs
     op_devices: tuple[str, ...]  # the device of each of the Graph's ops
+    residence: Residence
+    arena_bytes: tuple[int, ...]  # the weights on each NUMA node, where they are in arenas
     allocations: tuple[Allocation, ...]
+    gpus: tuple[GpuShare, ...]  # those in use
+    decode_tps: float  # predicted, for one request with a short context; 0 if it does not fit
+    prefill_tps: float  # predicted, for a prompt that fills one step; 0 if it does not fit
     reasons: tuple[str, ...]
     warnings: tuple[str, ...] = ()
     refusal: Refusal | None = None

@@ -5,12 +5,20 @@ from dataclasses import dataclass
 from engine.planner.machine import Machine, Node, parse_cpu_list
 from engine.planner.plan import NodeThreads
 
+SMT_PACE = 0.85  # two threads on a core share its units, and meet at more barriers
+
 
 @dataclass(frozen=True)
 class ThreadChoice:
     nodes: tuple[NodeThreads, ...]
+    best: int
+    pace: float  # below 1 where they get in each other's way
     reason: str
     warnings: tuple[str, ...]
+
+    @property
+    def count(self) -> int:
+        return sum(node.threads for node in self.nodes)
 
 
 def choose_threads(machine: Machine, wanted: int | None) -> ThreadChoice:
@@ -21,7 +29,11 @@ def choose_threads(machine: Machine, wanted: int | None) -> ThreadChoice:
         best = max(1, int(machine.limits.cpus))
         why = f"the cgroup allows {machine.limits.cpus:g} CPUs of the {cores} cores"
     threads = wanted or best
-    warnings = (f"--threads {threads} is likely to be slower than {best} ({why})",) if threads > best else ()
+    pace, warnings = 1.0, []
+    if threads > best:
+        cpus = machine.limits.cpus or sum(len(parse_cpu_list(node.cpus)) for node in machine.nodes)
+        pace = SMT_PACE * min(1.0, cpus / threads) ** 2
+        warnings.append(f"--threads {threads} is likely to be slower than {best} ({why})")
 
     # With cores to spare, pinning would put every such worker on the same first ones.
     pinned = threads == cores
@@ -31,7 +43,8 @@ def choose_threads(machine: Machine, wanted: int | None) -> ThreadChoice:
         cores_before += node.cores
         if share:
             nodes.append(NodeThreads(node=index, threads=share, cpus=_core_cpus(node) if pinned else ()))
-    return ThreadChoice(tuple(nodes), f"Threads: {threads}, {'as set' if wanted else why}.", warnings)
+    reason = f"Threads: {threads}, {'as set' if wanted else why}."
+    return ThreadChoice(tuple(nodes), best, pace, reason, tuple(warnings))
 
 
 def _core_cpus(node: Node) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ from engine.backends.cpu import _native
 from engine.backends.cpu.memory import allocate
 from engine.backends.cpu.selfcheck import multiply
 from engine.modelfile.weight_types import FLOAT_TYPES, WEIGHT_TYPES
-from engine.planner.planner import PAGE_TOKENS
+from engine.planner.sizing import PAGE_TOKENS
 from tests.support import needs
 from tests.support.engines import ISAS
 from tests.support.ggufs import random_rows

@@ -63,7 +63,7 @@ def test_the_context_shrinks_to_fit_unless_it_was_set(graph):
     assert plan(graph, machine).context < 32768
 
     refused = plan(graph, machine, context=32768)
-    with pytest.raises(MoeboxError, match=r"needs .* MiB of memory and .* MiB is available: lower --context to \d+"):
+    with pytest.raises(MoeboxError, match=r"needs .* MiB of memory and .* MiB is available, .* short: lower --context to \d+"):
         refused.require_fit()
     assert plan(graph, machine, context=int(refused.refusal.remedy.split()[3].rstrip(","))).fits
 

@@ -21,8 +21,9 @@ class CpuBackend:
         isas = _native.available_isas()
         if plan.isa not in isas:
             raise MoeboxError(f"this CPU cannot run the {plan.isa} kernels", f"use --isa {isas[0]}")
-        weights = MappedWeights(model)
-        weights.fetch(graph.tensors, progress)
+        weights = self._weights = MappedWeights(model)
+        if plan.residence != "disk":
+            weights.fetch(graph.tensors, progress)
         kernels, notes = trusted_kernels(plan.isa, graph, weights)
 
         self.operands = Operands(weights, graph, plan)
@@ -51,6 +52,7 @@ class CpuBackend:
         return self._program.busy_seconds
 
     def run(self, segments: Sequence[Segment]) -> Logits:
+        self._weights.require_whole()
         return self._logits[: self.run_stages(segments, 0, len(self.stages))]
 
     def run_stages(self, segments: Sequence[Segment], first: int, end: int) -> int:

@@ -1,0 +1,98 @@
+"""What each worker on this machine was promised, so that no two plans count on the same memory.
+
+A promise is a file in the data folder, and stands for as long as its maker holds a lock on it. The kernel drops the
+lock however that process ends, so none outlives a crash.
+"""
+
+import contextlib
+import fcntl
+import os
+import secrets
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from pydantic import ValidationError
+
+from engine.planner.plan import HOST, Frozen, Plan
+from engine.planner.planner import Promised
+from engine.units import MIB
+
+
+class Entry(Frozen):
+    name: str | None  # in the library
+    file: Path
+    mapped: int  # page cache, which looks free even while the worker reads it
+    private: int
+    gpus: dict[str, int]
+
+
+class Promise:
+    def __init__(self, path: Path, locked: TextIO) -> None:
+        self._path, self._locked = path, locked
+
+    def mark_taken(self) -> None:
+        """The worker has loaded, so what it allocates no longer looks free."""
+        with contextlib.suppress(OSError):
+            self._path = self._path.rename(self._path.with_suffix(".taken"))
+
+    def release(self) -> None:
+        with contextlib.suppress(OSError):  # unlocked, it counts for nothing
+            self._path.unlink()
+        self._locked.close()
+
+
+class Promises:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Hold this from reading the promises to making one. Where the folder cannot be had, there are none to read."""
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):
+                for folder in (self._folder.parent, self._folder):
+                    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                descriptor = os.open(self._folder, os.O_DIRECTORY)
+                stack.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                for path in self._folder.iterdir():
+                    if not _read_standing(path):
+                        path.unlink()
+            yield
+
+    def make(self, name: str | None, file: Path, plan: Plan) -> Promise:
+        """Raises OSError where the folder cannot be written."""
+        weights = sum(a.bytes for a in plan.allocations if a.device == HOST and a.purpose in ("weights", "experts"))
+        mapped = 0 if plan.residence == "arenas" else weights
+        gpus = {gpu.uuid: gpu.used_mib * MIB for gpu in plan.gpus}
+        entry = Entry(name=name, file=file.resolve(), mapped=mapped, private=plan.host_mib * MIB - mapped, gpus=gpus)
+        path = self._folder / f"{secrets.token_hex(8)}.made"
+        locked = path.open("x", encoding="utf-8")
+        fcntl.flock(locked, fcntl.LOCK_EX)
+        print(entry.model_dump_json(), file=locked, flush=True)
+        return Promise(path, locked)
+
+    def against(self, name: str | None, file: Path) -> Promised:
+        """For a plan of this model, which replaces the worker of the same name, if there is one."""
+        private, gpus = 0, Counter[str]()
+        mapped: dict[Path, int] = {}  # workers that map one file share its pages
+        for path in self._folder.glob("*.*"):
+            if entry := _read_standing(path):
+                replaced, taken = name is not None and entry.name == name, path.suffix == ".taken"
+                sign = (0 if replaced else 1) - taken
+                private += sign * entry.private
+                gpus.update({uuid: sign * nbytes for uuid, nbytes in entry.gpus.items()})
+                if not replaced and entry.file != file.resolve():
+                    mapped[entry.file] = max(entry.mapped, mapped.get(entry.file, 0))
+        return Promised(private + sum(mapped.values()), gpus)
+
+
+def _read_standing(path: Path) -> Entry | None:
+    with contextlib.suppress(OSError, ValidationError), path.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return Entry.model_validate_json(file.read())
+    return None

@@ -1,0 +1,86 @@
+"""What each op of a Graph holds, reads and computes, whichever device runs it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from gguf import GGMLQuantizationType
+
+from engine.graph.graph import Graph
+from engine.graph.ops import Attention, Cache, Embed, Experts, FeedForward, LatentAttention, Op
+
+# Billions of weights a second that one AVX2 core decodes and multiplies by one token, from its own cache.
+# Types that look their values up in a grid are bound by this, and not by memory.
+USUAL_PACE = 22.0
+SLOW_PACES = {
+    GGMLQuantizationType[name]: pace
+    for name, pace in {
+        "F32": 10.0, "F16": 17.0, "BF16": 17.0, "Q5_0": 18.0, "Q5_1": 15.0, "IQ1_S": 10.5, "IQ1_M": 7.5,
+        "IQ2_XXS": 9.5, "IQ2_XS": 8.5, "IQ2_S": 9.0, "IQ3_XXS": 7.5, "IQ3_S": 6.0,
+    }.items()
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class OpCost:
+    block: int | None  # its layer, or the head after them: a card takes whole blocks. None stays on the host.
+    tensors: Mapping[str, int]  # the bytes of each that it needs, whole
+    read_bytes: int  # for a step that uses all its weights
+    weights: int  # how many those are
+    core_seconds: float  # what one AVX2 core takes to decode them
+    experts: int  # 0 unless it is the routed experts
+    token_share: float  # of its weights, that one token uses
+    beside_experts: bool  # a shared expert, which does not wait for the routed ones
+    per_output: bool
+    cache: Cache | None
+    window: float  # the most positions that a token attends to
+    decode_position_ops: int  # for each of them
+    prefill_position_ops: int
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(self.tensors.values())
+
+
+def list_costs(graph: Graph) -> tuple[OpCost, ...]:
+    placed = list(zip(graph.ops, graph.op_layers, strict=True))
+    routed_layers = {layer for op, layer in placed if isinstance(op, Experts)}
+    head_tensors = {weight.tensor.name for weight in graph.ops[-1].weights}
+    costs, ends_block = [], 0
+    for op, layer in placed:
+        if layer is not None:
+            ends_block = graph.layers
+        block: int | None = ends_block if layer is None else layer
+        if isinstance(op, Embed):
+            # A token reads one row, so the table is not worth VRAM, unless it is there already as the head's matrix.
+            block = graph.layers if op.table.tensor.name in head_tensors else None
+        costs.append(_cost(op, block, layer in routed_layers))
+    return tuple(costs)
+
+
+def _cost(op: Op, block: int | None, in_routed_layer: bool) -> OpCost:
+    weights = op.weights
+    read = [] if isinstance(op, Embed) else weights
+    counts = [(weight.type, math.prod(weight.shape)) for weight in read]
+    cache, window, decode_ops, prefill_ops = None, None, 0, 0
+    if isinstance(op, Attention | LatentAttention):
+        cache, prefill_ops = op.cache, 2 * (op.q.width + op.out.width)
+        if isinstance(op, Attention):
+            window, decode_ops = op.window, prefill_ops
+        else:  # decode attends to the latents themselves
+            decode_ops = 2 * op.heads * (cache.key_size + op.latent.width)
+    return OpCost(
+        block=block,
+        tensors={weight.tensor.name: weight.tensor.nbytes for weight in weights},
+        read_bytes=sum(weight.nbytes for weight in read),
+        weights=sum(count for _, count in counts),
+        core_seconds=sum(count / SLOW_PACES.get(kind, USUAL_PACE) for kind, count in counts) / 1e9,
+        experts=op.count if isinstance(op, Experts) else 0,
+        token_share=op.active / op.count if isinstance(op, Experts) else 1.0,
+        beside_experts=in_routed_layer and type(op) is FeedForward,
+        per_output=op.out.per_output,
+        cache=cache,
+        window=window or math.inf,
+        decode_position_ops=decode_ops,
+        prefill_position_ops=prefill_ops,
+    )

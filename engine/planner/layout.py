@@ -1,0 +1,67 @@
+"""Counts what a placement allocates on each device."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from engine.planner.cards import Card
+from engine.planner.plan import HOST, Purpose, Residence, cache_bytes
+from engine.planner.problem import Problem
+from engine.planner.sizing import Sizing
+
+LEAST_RESIDENT = 0.1  # of the host's weights, when the rest are read from disk
+
+
+@dataclass(frozen=True)
+class Layout:
+    sizing: Sizing
+    devices: tuple[str, ...]  # of each op
+    cards: tuple[Card, ...]  # those in use
+    sizes: Mapping[str, Counter[Purpose]]  # by device
+    served: Mapping[str, int]  # for each card, the bytes of the host's experts that its layers route to
+    host_weights: int  # experts included, and what stays on disk too
+    residence: Residence
+    shortfalls: Mapping[str, int]  # of each device that is over its budget
+
+    def cached_share(self, device: str) -> float:
+        return self.sizes[device]["expert_cache"] / self.served[device] if self.served.get(device) else 0.0
+
+
+def lay_out(problem: Problem, sizing: Sizing, devices: tuple[str, ...], *, from_disk: bool) -> Layout:
+    sizes: dict[str, Counter[Purpose]] = defaultdict(Counter, {HOST: Counter()})
+    served: Counter[str] = Counter()
+    counted: set[tuple[str, str]] = set()
+    for cost, device, before in zip(problem.costs, devices, (HOST, *devices), strict=False):
+        own = sizes[device]
+        for name, nbytes in cost.tensors.items():
+            if (device, name) not in counted:
+                counted.add((device, name))
+                own["experts" if cost.experts else "weights"] += nbytes
+        if cost.cache:
+            own["cache"] += sizing.cache_tokens * cache_bytes(cost.cache, sizing.cache_type)
+        if cost.experts and device == HOST and before != HOST:
+            served[before] += cost.held_bytes
+    if sizing.streams and not served:
+        sizing = replace(sizing, streams=False)
+
+    cards = tuple(card for card in problem.gpus.cards if card.device in sizes)
+    for card in cards:
+        own = sizes[card.device]
+        own.update(problem.footprint.on_card(sizing, card))
+        if not problem.ruled:
+            own["expert_cache"] = max(0, min(served[card.device], card.budget - own.total()))
+
+    host, own = problem.host, sizes[HOST]
+    host_weights = own["weights"] + own["experts"]
+    # Every card on offer is counted, or one that grew large enough to be used could tip the host over.
+    own.update(problem.footprint.on_host(sizing, host.threads.count, len(problem.gpus.cards) if cards else 0))
+    residence: Residence = "arenas" if host.arenas else "mapped"
+    if from_disk and own.total() > host.budget:
+        residence = "disk"
+        resident = max(int(LEAST_RESIDENT * host_weights), host_weights - (own.total() - host.budget))
+        own["weights"] = min(own["weights"], resident)
+        own["experts"] = resident - own["weights"]
+
+    budgets = {HOST: host.budget} | {card.device: card.budget for card in cards}
+    shortfalls = {device: over for device, budget in budgets.items() if (over := sizes[device].total() - budget) > 0}
+    return Layout(sizing, devices, cards, dict(sizes), served, host_weights, residence, shortfalls)

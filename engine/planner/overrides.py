@@ -1,0 +1,40 @@
+"""What the user set is obeyed. Where it costs much speed, both predictions are shown."""
+
+from collections.abc import Iterator
+
+from engine.planner.layout import Layout
+from engine.planner.problem import Problem
+from engine.planner.refusal import Pose
+from engine.planner.search import solve
+from engine.planner.speed import decode_rate, prefill_rate
+from engine.settings import flag_name
+from engine.units import format_rate
+
+TOLERATED_LOSS = 0.2
+AFFECTING_SPEED = (
+    "threads", "isa", "gpus", "vram_limit", "ram_limit", "rules",
+    "chunk_size", "context", "cache_tokens", "cache_type", "cuda_graph",
+)  # fmt: skip
+
+
+def costly_settings(problem: Problem, layout: Layout, pose: Pose) -> list[str]:
+    given = [name for name in AFFECTING_SPEED if getattr(problem.settings, name) is not None]
+
+    def warnings(names: list[str]) -> list[str]:
+        freed = pose(problem.settings.model_copy(update=dict.fromkeys(names)))
+        losses = " and ".join(_losses(problem, layout, freed, solve(freed)))
+        flags = " and ".join(map(flag_name, names))
+        return [f"{flags}, as set, {'slows' if len(names) == 1 else 'slow'} {losses}"] if losses else []
+
+    together = warnings(given) if given else []
+    alone = [each for name in given for each in warnings([name])] if together and len(given) > 1 else []
+    return alone or together
+
+
+def _losses(problem: Problem, layout: Layout, freed: Problem, other: Layout) -> Iterator[str]:
+    for phase, predict in (("decode", decode_rate), ("prefill", prefill_rate)):
+        now, without = predict(problem, layout).tokens_a_second, predict(freed, other).tokens_a_second
+        # A prompt cannot be longer than the context, so a short one is no loss.
+        comparable = phase == "decode" or layout.sizing.context >= other.sizing.chunk_size
+        if comparable and not other.shortfalls and now < (1 - TOLERATED_LOSS) * without:
+            yield f"{phase} from {format_rate(without)} to {format_rate(now)} tokens/s"

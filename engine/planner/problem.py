@@ -1,0 +1,21 @@
+"""All that a plan is made from, once the Machine and the Settings have been turned into budgets and rates."""
+
+from dataclasses import dataclass
+
+from engine.planner.cards import CardChoice
+from engine.planner.costs import OpCost
+from engine.planner.footprint import Footprint
+from engine.planner.host import Host
+from engine.planner.sizing import Sizing
+from engine.settings import Settings
+
+
+@dataclass(frozen=True)
+class Problem:
+    costs: tuple[OpCost, ...]
+    footprint: Footprint
+    settings: Settings
+    wanted: Sizing
+    host: Host
+    gpus: CardChoice
+    ruled: tuple[str, ...] | None  # each op's device, where a rule file says

@@ -1,0 +1,141 @@
+"""A plain sentence for each choice in a plan, and for what its prediction assumes."""
+
+from collections.abc import Iterator
+
+from engine.graph.graph import Graph
+from engine.planner.cards import Card
+from engine.planner.layout import Layout
+from engine.planner.machine import Profile
+from engine.planner.numa import read_rate, spread
+from engine.planner.plan import HOST
+from engine.planner.problem import Problem
+from engine.planner.search import break_even_tokens
+from engine.planner.speed import DISK_RATE, Rate, decode_rate, hit_rate, prefill_rate
+from engine.units import format_bytes, format_rate
+
+LONG_DEPTH = 8192
+
+
+def explain_choices(graph: Graph, profile: Profile, problem: Problem, layout: Layout) -> Iterator[str]:
+    sizing = layout.sizing
+    cache = sum(sizes["cache"] for sizes in layout.sizes.values())
+    yield _kernels(profile, problem)
+    yield problem.host.threads.reason
+    yield f"Context: {sizing.context:,} tokens, {_why_context(graph, problem, layout)}."
+    yield (
+        f"Cache: {sizing.cache_tokens:,} tokens of {format_bytes(cache // sizing.cache_tokens)}, "
+        f"shared by up to {sizing.max_batch} requests."
+    )
+    yield _steps(problem, layout)
+    yield from problem.gpus.reasons
+    if problem.ruled:
+        yield "Placement: as the rule file says, with no expert cache."
+    for card in sorted(problem.gpus.cards, key=lambda card: card.index):
+        holds = _holds if card in layout.cards else _left_out
+        yield f"GPU {card.index} ({card.gpu.name}): {holds(graph, problem, layout, card)}."
+    if layout.cards:
+        yield "Each card's figure covers its CUDA context, and loading takes no more than serving."
+    yield _host_weights(problem, layout)
+
+
+def explain_speed(problem: Problem, layout: Layout) -> Iterator[str]:
+    depth, prompt = min(LONG_DEPTH, layout.sizing.context), min(layout.sizing.chunk_size, layout.sizing.context)
+    short, long = decode_rate(problem, layout), decode_rate(problem, layout, depth)
+    yield (
+        f"Decode: {format_rate(short.tokens_a_second)} tokens/s for one request, {_bound(short)}; "
+        f"{format_rate(long.tokens_a_second)} with {depth:,} tokens in its context."
+    )
+    prefill = prefill_rate(problem, layout)
+    yield f"Prefill: {format_rate(prefill.tokens_a_second)} tokens/s for a prompt of {prompt:,}, {_bound(prefill)}."
+
+    rate = read_rate(problem.host, layout.host_weights, layout.residence)
+    source = "by the machine's own figures" if problem.host.measured else "a guess, since the machine was not probed"
+    assumed = ["nothing else runs", f"the threads read {rate / 1e9:.0f} GB/s ({source})"]
+    if layout.cards:
+        assumed.append("each card reaches its profile's share of its peak")
+    if cached := sum(sizes["expert_cache"] for sizes in layout.sizes.values()):
+        share = cached / sum(layout.served.values())
+        hits = hit_rate(share, min(cost.token_share for cost in problem.costs))
+        assumed.append(f"the expert cache, with room for {share:.1%} of RAM's experts, hits {hits:.0%} of the time")
+    if layout.residence == "disk":
+        assumed.append(f"the disk reads {DISK_RATE / 1e9:.0f} GB/s")
+    yield f"The prediction assumes that {', '.join(assumed[:-1])}, and {assumed[-1]}."
+
+
+def _bound(rate: Rate) -> str:
+    return f"bound by {rate.bottleneck} ({rate.bottleneck_share:.0%} of the time)"
+
+
+def _kernels(profile: Profile, problem: Problem) -> str:
+    isa, best = problem.host.isa, profile.isas[0]
+    if problem.settings.isa:
+        return f"Kernels: {isa}, as set."
+    if isa != best:
+        return f"Kernels: {isa}. The CPU has {best}, but this version has no kernels for it."
+    return f"Kernels: {isa}, the fastest that this CPU runs."
+
+
+def _why_context(graph: Graph, problem: Problem, layout: Layout) -> str:
+    context = layout.sizing.context
+    if problem.settings.context:
+        return "as set"
+    if context == graph.context_length:
+        return "all that the model was made for"
+    if problem.settings.cache_tokens:
+        return "all that the cache holds"
+    if context < problem.wanted.context:
+        return "the least that is chosen unasked" if layout.shortfalls else "as much as memory allows"
+    return f"the default; --context raises it, up to {graph.context_length:,}"
+
+
+def _steps(problem: Problem, layout: Layout) -> str:
+    steps = f"Steps: up to {layout.sizing.chunk_size:,} tokens{', as set' if problem.settings.chunk_size else ''}."
+    if layout.sizing.streams:
+        return f"{steps} From {break_even_tokens(problem):,} tokens, a prompt's experts are streamed through the GPU."
+    return f"{steps} A prompt's experts run where they are stored." if layout.served else steps
+
+
+def _holds(graph: Graph, problem: Problem, layout: Layout, card: Card) -> str:
+    own = [cost for cost, device in zip(problem.costs, layout.devices, strict=True) if device == card.device]
+    sizes, parts = layout.sizes[card.device], []
+    if attending := sum(1 for cost in own if cost.cache):
+        share = "all" if attending == graph.layers else f"{attending} of the"
+        parts.append(f"the attention and cache of {share} {graph.layers} layers")
+    if layout.devices[-1] == card.device:
+        parts.append("the output head")
+    if pinned := sum(1 for cost in own if cost.experts):
+        parts.append(f"all the experts of {pinned} layer{'s' if pinned > 1 else ''}")
+    if sizes["expert_cache"]:
+        parts.append(f"a cache of {format_bytes(sizes['expert_cache'])} for the experts in use")
+    supply = "that --vram-limit allows" if card.limited else "that is free"
+    return f"{'; '.join(parts or ['some weights'])}, within the {format_bytes(card.budget)} {supply}"
+
+
+def _left_out(graph: Graph, problem: Problem, layout: Layout, card: Card) -> str:
+    if problem.ruled:
+        return "left out, since the rules put nothing on it"
+    on_host = sum(1 for cost, at in zip(problem.costs, layout.devices, strict=True) if cost.block and at == HOST)
+    if not on_host:
+        return "left out, since the other cards hold the whole model"
+    layer = [cost for cost in problem.costs if cost.block == 0 and not cost.experts]
+    least = sum(problem.footprint.on_card(layout.sizing, card).values()) + sum(cost.held_bytes for cost in layer)
+    least += sum(sizes["cache"] for sizes in layout.sizes.values()) // graph.layers
+    if card.budget < least:
+        return f"left out, since one layer needs {format_bytes(least)} there, and it has {format_bytes(card.budget)}"
+    return "left out, since the model would be no faster with it"
+
+
+def _host_weights(problem: Problem, layout: Layout) -> str:
+    weights, sizes = f"Weights in RAM: {format_bytes(layout.host_weights)}", layout.sizes[HOST]
+    if layout.residence == "disk":
+        return (
+            f"Weights: {format_bytes(layout.host_weights)} run from disk, as set, with room in RAM for "
+            f"{format_bytes(sizes['weights'] + sizes['experts'])}. The kernel keeps more of them if RAM is idle."
+        )
+    if layout.residence == "arenas":
+        shares = [format_bytes(nbytes) for nbytes in spread(problem.host, layout.host_weights) if nbytes]
+        return f"{weights}, one copy split by rows over {len(shares)} NUMA nodes ({', '.join(shares)})."
+    mapped = f"{weights}, mapped from the file, so a restart reads nothing again."
+    if len(problem.host.threads.nodes) > 1:
+        return f"{mapped} This version cannot place them by NUMA node, so most reads cross between nodes."
+    return mapped

@@ -1,0 +1,86 @@
+"""Says by how much a model does not fit, and what would. Each setting that it suggests has been tried."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+
+from engine.planner.layout import Layout
+from engine.planner.plan import HOST, Refusal
+from engine.planner.problem import Problem
+from engine.planner.search import fits, most_tokens, solve
+from engine.planner.sizing import PAGE_TOKENS
+from engine.settings import Settings, flag_name
+from engine.units import MIB, format_bytes
+
+# Bits a weight, over the whole of a typical file.
+QUANT_BITS = {
+    "Q8_0": 8.5, "Q6_K": 6.6, "Q5_K_M": 5.7, "Q4_K_M": 4.9, "IQ4_XS": 4.3, "Q3_K_M": 3.9,
+    "IQ3_XXS": 3.1, "Q2_K": 2.95, "IQ2_XXS": 2.15, "IQ1_M": 1.85, "IQ1_S": 1.65,
+}  # fmt: skip
+SMALL_CHUNK, USEFUL_CONTEXT = 128, 256
+
+Pose = Callable[[Settings], Problem]
+
+
+def refuse(problem: Problem, layout: Layout, pose: Pose, quants: Mapping[str, int], model_bytes: int) -> Refusal:
+    """`quants` gives the size of each quant that there is of this model."""
+    remedies = [*_settings_that_fit(problem, pose), _smaller_quant(problem, layout, quants, model_bytes)]
+    if not problem.settings.run_from_disk and fits(pose(_with(problem, run_from_disk=True))):
+        remedies.append("add --run-from-disk, which is slow")
+    return Refusal(cause="; ".join(_shortfalls(problem, layout)), remedy=", or ".join(remedies))
+
+
+def usual_quants(weights: int) -> dict[str, int]:
+    return {name: int(weights * bits / 8) for name, bits in QUANT_BITS.items()}
+
+
+def _shortfalls(problem: Problem, layout: Layout) -> Iterator[str]:
+    places = [(HOST, "of memory", "--ram-limit", problem.host.limited)]
+    places += [(card.device, f"on GPU {card.index}", "--vram-limit", card.limited) for card in layout.cards]
+    for device, where, flag, limited in places:
+        if short := layout.shortfalls.get(device):
+            needed = layout.sizes[device].total()
+            has = format_bytes(needed - short)
+            supply = f"{flag} allows {has}" if limited else f"{has} is available"
+            yield f"the model needs {format_bytes(needed)} {where} and {supply}, which is {format_bytes(short)} short"
+
+
+def _settings_that_fit(problem: Problem, pose: Pose) -> Iterator[str]:
+    settings = problem.settings
+    if (tokens := most_tokens(problem, PAGE_TOKENS, from_disk=bool(settings.run_from_disk))) >= USEFUL_CONTEXT:
+        flags = ["--cache-tokens"] if settings.cache_tokens else []
+        if not flags or (settings.context or 0) > tokens:
+            flags.append("--context")
+        yield f"lower {' and '.join(flags)} to {tokens}"
+    if fits(pose(_with(problem, cache_type="q8_0"))):
+        yield "set --cache-type q8_0"
+    if problem.wanted.max_batch <= SMALL_CHUNK and fits(pose(_with(problem, chunk_size=SMALL_CHUNK))):
+        yield f"lower --chunk-size to {SMALL_CHUNK}"
+    for name in ("ram_limit", "vram_limit", "gpus", "rules", "threads", "max_batch"):
+        if getattr(settings, name) and fits(pose(_with(problem, **{name: None}))):
+            if name == "ram_limit":
+                yield f"raise --ram-limit to {-(-solve(problem).sizes[HOST].total() // MIB)}MiB"
+            else:
+                yield f"leave out {flag_name(name)}"
+
+
+def _smaller_quant(problem: Problem, layout: Layout, quants: Mapping[str, int], model_bytes: int) -> str:
+    if layout.residence == "disk":  # what is short is then no measure of the weights
+        layout = solve(replace(problem, settings=_with(problem, run_from_disk=None)))
+    # A card's weights shrink only by their share of the model's.
+    held = {device: sizes["weights"] + sizes["experts"] for device, sizes in layout.sizes.items()}
+    cuts = [
+        short if device == HOST and not problem.ruled else short * model_bytes // max(held[device], 1)
+        for device, short in layout.shortfalls.items()
+    ]
+    room = model_bytes - max(cuts)
+    if room <= 0:
+        return "free some memory, since no smaller quant would fit"
+    fitting = {name: size for name, size in quants.items() if size <= room}
+    if not fitting:
+        return f"choose a model of up to {format_bytes(room)}, since no smaller quant of this one would fit"
+    name = max(fitting, key=fitting.__getitem__)
+    return f"choose a smaller quant (the largest that fits is {name}, of about {format_bytes(fitting[name])})"
+
+
+def _with(problem: Problem, **changes: object) -> Settings:
+    return problem.settings.model_copy(update=changes)

@@ -1,0 +1,148 @@
+"""Predicts speed by adding up what each op takes on its device: the longer of its reading and its arithmetic."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+from engine.planner.cards import Card
+from engine.planner.costs import OpCost
+from engine.planner.layout import Layout
+from engine.planner.numa import read_rate
+from engine.planner.plan import HOST, cache_bytes
+from engine.planner.problem import Problem
+
+SHORT_DEPTH = 64  # the tokens in the cache, for the headline figure
+STEP_SECONDS, LOGIT_SECONDS = 100e-6, 1e-9  # scheduling and sampling
+BARRIER_SECONDS = 0.5e-6  # after each op on the CPU, for each doubling of the threads
+REPLAYED_SECONDS, LAUNCHED_SECONDS = 2e-6, 10e-6  # each op on a card, inside a CUDA graph and outside one
+HAND_OFF_SECONDS = 30e-6  # each way between a card and the host, or from one card to the next
+CARD_FLOAT_SHARE = 0.25  # of its matrix rate, that a card reaches in attention
+REFILL_COST = 1.1  # the expert cache is filled from the memory that the CPU is reading
+DISK_RATE = 2e9
+
+MEMORY, UNPACKING, ARITHMETIC = "RAM bandwidth", "the CPU's decoding of weights", "the CPU's arithmetic"
+VRAM, CARD_ARITHMETIC, LINK = "VRAM bandwidth", "the GPU's arithmetic", "sending experts over PCIe"
+DISK, HAND_OFFS, OVERHEAD = "reading from disk", "hand-offs between devices", "the fixed cost of a step"
+
+
+@dataclass(frozen=True)
+class Rate:
+    tokens_a_second: float
+    bottleneck: str
+    bottleneck_share: float  # of the time
+
+
+def hit_rate(held_share: float, token_share: float) -> float:
+    """Assumed of a recency cache: the root of the share that it holds, or less if one token's experts overflow it."""
+    return max(held_share, math.sqrt(held_share) * min(1.0, held_share / token_share))
+
+
+def decode_rate(problem: Problem, layout: Layout, depth: int = SHORT_DEPTH) -> Rate:
+    """Of one request, with `depth` tokens in its cache."""
+    launch = LAUNCHED_SECONDS if problem.settings.cuda_graph is False else REPLAYED_SECONDS
+    return _Step(problem, layout, tokens=1, depth=depth, launch_seconds=launch).rate()
+
+
+def prefill_rate(problem: Problem, layout: Layout) -> Rate:
+    """Of a prompt that fills one step."""
+    tokens = min(layout.sizing.chunk_size, layout.sizing.context)
+    return _Step(problem, layout, tokens=tokens, depth=0, launch_seconds=LAUNCHED_SECONDS).rate()
+
+
+class _Step:
+    def __init__(self, problem: Problem, layout: Layout, tokens: int, depth: int, launch_seconds: float) -> None:
+        self._problem, self._host, self._layout = problem, problem.host, layout
+        self._tokens, self._depth, self._launch_seconds = tokens, depth, launch_seconds
+        self._read_rate = read_rate(problem.host, layout.host_weights, layout.residence)
+        self._barrier_seconds = BARRIER_SECONDS * math.log2(problem.host.threads.count)
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._idle = 0.0  # how long a card would wait for the host's experts
+
+    def rate(self) -> Rate:
+        cards = {card.device: card for card in self._layout.cards}
+        self._spend(STEP_SECONDS + LOGIT_SECONDS * self._problem.footprint.vocab_size, OVERHEAD)
+        before = HOST
+        for cost, device in zip(self._problem.costs, self._layout.devices, strict=True):
+            if device != before:
+                self._spend(HAND_OFF_SECONDS, HAND_OFFS)
+            if device != HOST:
+                seconds, cause = self._on_card(cost, cards[device], 1.0)
+                self._spend(max(0.0, seconds - self._idle) if cost.beside_experts else seconds, cause)
+                self._spend(self._launch_seconds, OVERHEAD)
+            elif cost.experts and before != HOST:
+                self._share_experts(cost, cards[before])
+            else:
+                self._spend(*self._on_host(cost, 1.0))
+                self._spend(self._barrier_seconds, OVERHEAD)
+            if cost.cache:
+                self._idle = 0.0
+            before = device
+        total = sum(self._seconds.values())
+        seconds, cause = max((seconds, cause) for cause, seconds in self._seconds.items())
+        return Rate(self._tokens / total, cause, seconds / total)
+
+    def _share_experts(self, cost: OpCost, card: Card) -> None:
+        """The card runs the experts that it holds while the host runs the rest, or sends them."""
+        held = self._layout.cached_share(card.device)
+        if self._layout.sizing.streams and self._rows(cost) > 1:
+            sent = (1 - held) * cost.read_bytes
+            self._spend(*max((sent / card.link_rate, LINK), self._on_card(cost, card, 1.0), self._on_disk(cost, sent)))
+            return
+        hits = hit_rate(held, cost.token_share) if self._tokens == 1 else held
+        on_host, on_card = (
+            self._on_host(cost, (1 - hits) * (REFILL_COST if held else 1)),
+            self._on_card(cost, card, hits),
+        )
+        self._spend(*max(on_host, on_card))
+        self._idle = max(0.0, on_host[0] - on_card[0])
+
+    def _on_host(self, cost: OpCost, part: float) -> tuple[float, str]:
+        touched = part * self._touched(cost)
+        nbytes = touched * cost.read_bytes
+        reading = max(
+            (nbytes / self._read_rate, MEMORY),
+            (touched * cost.core_seconds / self._host.decoding_cores, UNPACKING),
+            self._on_disk(cost, nbytes),
+        )
+        cached_bytes, attention_ops = self._attention(cost)
+        attending = max((cached_bytes / self._read_rate, MEMORY), (attention_ops / self._host.float_rate, ARITHMETIC))
+        # One token's products are made as its weights are decoded. More need tiles, which are multiplied afterwards.
+        products = part * self._product_ops(cost) / self._host.compute_rate if self._rows(cost) > 1 else 0.0
+        return reading[0] + attending[0] + products, max(reading, attending, (products, ARITHMETIC))[1]
+
+    def _on_card(self, cost: OpCost, card: Card, part: float) -> tuple[float, str]:
+        cached_bytes, attention_ops = self._attention(cost)
+        nbytes = part * self._touched(cost) * cost.read_bytes + cached_bytes
+        ops = part * self._product_ops(cost) + attention_ops / CARD_FLOAT_SHARE
+        return max((nbytes / card.read_rate, VRAM), (ops / card.compute_rate, CARD_ARITHMETIC))
+
+    def _on_disk(self, cost: OpCost, nbytes: float) -> tuple[float, str]:
+        if self._layout.residence != "disk":
+            return 0.0, DISK
+        sizes = self._layout.sizes[HOST]
+        held = (sizes["weights"] + sizes["experts"]) / self._layout.host_weights
+        if cost.experts:
+            held = hit_rate(held, cost.token_share) if self._tokens == 1 else held
+        elif sizes["experts"]:  # what every token reads is the last to be dropped
+            held = 1.0
+        return nbytes * (1 - held) / DISK_RATE, DISK
+
+    def _attention(self, cost: OpCost) -> tuple[float, float]:
+        """The bytes of cache that it reads, and its operations."""
+        if not cost.cache:
+            return 0.0, 0.0
+        seen = min(cost.window, self._depth + self._tokens / 2)
+        position_ops = cost.decode_position_ops if self._tokens == 1 else cost.prefill_position_ops
+        return seen * cache_bytes(cost.cache, self._layout.sizing.cache_type), self._tokens * seen * position_ops
+
+    def _rows(self, cost: OpCost) -> int:
+        return 1 if cost.per_output else self._tokens
+
+    def _touched(self, cost: OpCost) -> float:
+        return 1 - (1 - cost.token_share) ** self._rows(cost)
+
+    def _product_ops(self, cost: OpCost) -> float:
+        return 2 * self._rows(cost) * cost.token_share * cost.weights
+
+    def _spend(self, seconds: float, cause: str) -> None:
+        self._seconds[cause] += seconds
