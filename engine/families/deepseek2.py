@@ -12,6 +12,7 @@ from engine.graph.weights import Weight
 
 # Most published files lack the group keys. These models, told apart by their routers, are the ones that have groups.
 PUBLISHED_GROUPS = {(256, 8, "sigmoid"): ("DeepSeek-V3 and R1", 8, 4), (160, 6, "softmax"): ("DeepSeek-V2", 8, 3)}
+KIMI_K2 = (384, 50000.0)  # its experts, and its RoPE base
 
 
 def forward(net: Builder) -> None:
@@ -22,7 +23,7 @@ def forward(net: Builder) -> None:
     suffix = "_mla" if "key_length_mla" in keys else ""
     key_size, value_size = (keys.integer(f"{name}_length{suffix}", least=1) for name in ("key", "value"))
     net.keys.integer("rope.dimension_count", most=key_size - 1)
-    rope = rotary(net, key_size, interleaved=True)
+    rope = rotary(net, key_size, interleaved=True, beta_fast=_beta_fast(net))
     dense_layers = net.keys.integer("leading_dense_block_count", 0)
 
     x = net.embed()
@@ -71,6 +72,15 @@ def _by_head(net: Builder, name: str, heads: int, rows: int, columns: int) -> We
     if net.rank(f"{name}.weight") == 2:
         return Weight(replace(net.weight(f"{name}.weight", heads * rows, columns).tensor, shape=(heads, rows, columns)))
     return net.weight(f"{name}.weight", heads, rows, columns)
+
+
+def _beta_fast(net: Builder) -> float:
+    keys = net.keys
+    is_kimi = (keys.integer("expert_count", 0), keys.number("rope.freq_base", 0.0)) == KIMI_K2
+    if not is_kimi or "rope.scaling.yarn_beta_fast" in keys:
+        return 32.0
+    net.notes.append("The file names no beta_fast for YaRN, so it is 1, as in Kimi K2.")
+    return 1.0
 
 
 def _router(net: Builder) -> Router:

@@ -25,8 +25,10 @@ class Rotary:
         )
 
 
-def rotary(net: Builder, head_size: int, *, interleaved: bool, whole_bounds: bool = True) -> Rotary:
-    """`whole_bounds` is whether the family rounds the ends of YaRN's ramp outwards, as all but gpt-oss do."""
+def rotary(
+    net: Builder, head_size: int, *, interleaved: bool, whole_bounds: bool = True, beta_fast: float = 32.0
+) -> Rotary:
+    """`beta_fast` is for a file without that key. `whole_bounds` rounds the ends of YaRN's ramp outwards."""
     keys = net.keys.under("rope")
     size = keys.integer("dimension_count", head_size, least=2, most=min(head_size, MAX_ROTATED))
     if size % 2:
@@ -41,7 +43,7 @@ def rotary(net: Builder, head_size: int, *, interleaved: bool, whole_bounds: boo
         )
     factor_key = "scaling.factor" if "scaling.factor" in keys else "scale_linear"
     factor = keys.positive(factor_key) if kind != "none" and keys.number(factor_key, 0.0) else 1.0  # 0 is unscaled
-    slowed = _yarn_ramp(net, base, size, whole_bounds) if kind == "yarn" else 1.0
+    slowed = _yarn_ramp(net, base, size, whole_bounds, beta_fast) if kind == "yarn" else 1.0
     frequencies *= 1 - slowed + slowed / factor
 
     # YaRN sharpens attention: by lengthening the rotated values, or where DeepSeek's key says so, on whole scores.
@@ -56,7 +58,7 @@ def rotary(net: Builder, head_size: int, *, interleaved: bool, whole_bounds: boo
     return Rotary(angles, interleaved, score_scale)
 
 
-def _yarn_ramp(net: Builder, base: float, size: int, whole_bounds: bool) -> NDArray[np.float64]:
+def _yarn_ramp(net: Builder, base: float, size: int, whole_bounds: bool, beta_fast: float) -> NDArray[np.float64]:
     """0 for the pairs that turn many times within the original context, rising to 1 for those that hardly turn."""
     keys = net.keys.under("rope.scaling")
     if base <= 1:
@@ -64,7 +66,7 @@ def _yarn_ramp(net: Builder, base: float, size: int, whole_bounds: bool) -> NDAr
     context = keys.integer("original_context_length", net.keys.integer("context_length"), least=1)
     low, high = (
         size / 2 * math.log(context / (math.tau * turns), base)
-        for turns in (keys.positive("yarn_beta_fast", 32.0), keys.positive("yarn_beta_slow", 1.0))
+        for turns in (keys.positive("yarn_beta_fast", beta_fast), keys.positive("yarn_beta_slow", 1.0))
     )
     if whole_bounds:
         low, high = math.floor(low), math.ceil(high)

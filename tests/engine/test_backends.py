@@ -1,6 +1,7 @@
 """The cpu backend against the reference, and the laws that any backend obeys."""
 
 import itertools
+from unittest import mock
 
 import gguf
 import numpy as np
@@ -10,40 +11,58 @@ from gguf import GGMLQuantizationType as Type
 
 from engine.backends.cpu import selfcheck
 from engine.backends.cpu.backend import CpuBackend
+from engine.backends.reference import ops as reference
 from engine.backends.reference.backend import ReferenceBackend
-from engine.backends.reference.ops import compute
 from engine.backends.step import Segment
 from engine.convert import convert
 from engine.errors import MoeboxError
 from engine.graph import ops
-from engine.modelfile.weight_types import WEIGHT_TYPES
+from engine.modelfile.weight_types import FLOAT_TYPES, WEIGHT_TYPES
 from tests.support import ggufs
 from tests.support.engines import ISAS, all_logits, load, planned, random_tokens
 from tests.support.models import FAMILIES, tiny_checkpoint, tiny_gguf
 
 EQUAL = {"rtol": 0, "atol": 1e-4}
-INT8 = 0.01  # rounding a product's activations costs under this share of its result
-PRODUCTS = {ops.Matmul: 1, ops.FeedForward: 3, ops.Experts: 3, ops.LatentAttention: 2}
 UNLIKE = ("granitemoe", "gpt_oss", "deepseek_v3")  # a family for each kind of attention
 
 
-def assert_equal_op_by_op(path, steps, rounding=0.0, **settings):
-    """Each native op against the reference's on the same inputs, so that no rounding or flipped route carries over."""
+def as_int8(x):
+    groups = x.unflatten(1, (-1, 32))
+    largest = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30)
+    return ((groups * (torch.tensor(127.0) / largest)).round() * (largest / 127)).flatten(1)
+
+
+def rounding_linear(state, x, linear, *index, exact=reference._linear):
+    return exact(state, x if linear.matrix.type in FLOAT_TYPES else as_int8(x), linear, *index)
+
+
+def tolerance(op, plan):
+    """As a share of the result's size."""
+    if any(weight.type not in FLOAT_TYPES for weight in op.weights):
+        if isinstance(op, ops.LatentAttention):
+            return 0.02  # absorbing rounds activations that the reference never forms
+        if isinstance(op, ops.FeedForward | ops.Matmul):
+            return 5e-3  # an activation on a tie may be rounded either way, and each such moves its row by 0.1%
+    return 3e-4 if op.fields_of(ops.Cache) and plan.cache_type == "q8_0" else 2e-5  # ties again
+
+
+def assert_equal_op_by_op(path, steps, **settings):
+    """Each native op against the reference's on the same inputs, so that no rounding or flipped route carries over.
+
+    The reference is made to round activations to int8 where the kernels do.
+    """
     model, graph, plan = planned(path, **settings)
     native, state = CpuBackend(model, graph, plan), ReferenceBackend(model, graph, plan).state
-    for segments in steps:
+    for segments, (index, stage) in itertools.product(steps, enumerate(native.stages)):
         state.segments = segments
         counts = [sum(len(each.tokens) for each in segments), sum(each.outputs for each in segments)]
-        for index, stage in enumerate(native.stages):
-            native.run_stages(segments, index, index + 1)
-            for op in stage:
-                expected = compute(op, state)
-                found = state.buffers[op.out] = torch.tensor(native.operands.rows(op.out)[: counts[op.out.per_output]])
-                bound = 2e-5 + rounding * PRODUCTS.get(type(op), 0)
-                if op.fields_of(ops.Cache) and plan.cache_type == "q8_0":
-                    bound += 3e-4  # a few values lie on a tie, and the gguf package rounds those outwards
-                size = max(expected.norm(), 1)  # a result of one or two numbers may be near zero by chance
-                assert (found - expected).norm() <= bound * size, f"{type(op).__name__} of stage {index}"
+        native.run_stages(segments, index, index + 1)
+        for op in stage:
+            with mock.patch.object(reference, "_linear", rounding_linear):
+                expected = reference.compute(op, state)
+            found = state.buffers[op.out] = torch.tensor(native.operands.rows(op.out)[: counts[op.out.per_output]])
+            size = max(expected.norm(), 1)  # a result of one or two numbers may be near zero by chance
+            assert (found - expected).norm() <= tolerance(op, plan) * size, f"{type(op).__name__} of stage {index}"
 
 
 def prefill_then_decode(length=70):
@@ -57,7 +76,7 @@ def prefill_then_decode(length=70):
 @pytest.mark.parametrize("kind", ["F32", "Q8_0", pytest.param("Q4_K_M", marks=pytest.mark.full)])
 def test_every_op_equals_the_reference(family, kind):
     for isa in ISAS:
-        assert_equal_op_by_op(tiny_gguf(family, kind), prefill_then_decode(), INT8 * (kind != "F32"), isa=isa)
+        assert_equal_op_by_op(tiny_gguf(family, kind), prefill_then_decode(), isa=isa)
 
 
 @pytest.mark.parametrize(
@@ -76,10 +95,10 @@ def test_any_type_in_any_role(tmp_path, family, turn):
         if data.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] == 0:
             sizes = (0.5, 2) if "norm" in name else (0.03, 0.2)
             some = ggufs.random_rows(generator, kind, 61, data.shape[-1], sizes)
-            retyped[name] = (some[generator.integers(0, 61, data.shape[:-1])], kind)
+            retyped[name] = (np.resize(some, (*data.shape[:-1], some.shape[1])), kind)
     path = ggufs.edited(tiny_gguf(family), tmp_path / "mixed.gguf", tensors=retyped)
     for isa in ISAS:
-        assert_equal_op_by_op(path, prefill_then_decode(), 2 * INT8, isa=isa)  # random blocks are not centred on zero
+        assert_equal_op_by_op(path, prefill_then_decode(), isa=isa)
 
 
 @pytest.mark.parametrize("layout", ["by head", "fused"])
@@ -102,9 +121,7 @@ def test_latent_attention_absorbed_and_expanded_over_several_tiles(tmp_path, lay
         [Segment(tokens[330:370], 330, first), Segment(tokens[30:33], 30, third)],  # absorbed, in two passes
     ]
     for isa in ISAS:
-        assert_equal_op_by_op(
-            path, steps, INT8 * (kind != "F32"), isa=isa, threads=3, cache_tokens=36 * 32, cache_type=cache
-        )
+        assert_equal_op_by_op(path, steps, isa=isa, threads=3, cache_tokens=36 * 32, cache_type=cache)
 
 
 def test_fused_and_scaled_matrices_equal_plain_ones(tmp_path):
@@ -228,3 +245,12 @@ def test_a_file_that_changes_before_the_load_is_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:-4096])
     with pytest.raises(MoeboxError, match="changed after its header was read"):
         CpuBackend(*arguments)
+
+
+def test_a_file_that_is_cut_short_while_in_use_is_an_error_and_no_signal(tmp_path):
+    path = tmp_path / "model.gguf"
+    path.write_bytes(tiny_gguf("llama").read_bytes())
+    backend = load(path)
+    path.write_bytes(b"GGUF")
+    with pytest.raises(MoeboxError, match="cut short while it was in use"):
+        all_logits(*backend, [1, 2])

@@ -266,6 +266,23 @@ def test_a_published_router_keeps_its_groups_without_their_keys(tmp_path, family
     assert worst_gap(ungrouped, expected) > 1000 * EQUAL
 
 
+def test_kimi_keeps_its_yarn_without_the_beta_keys(tmp_path):
+    config = {
+        "n_routed_experts": 384,
+        "n_group": 1,
+        "topk_group": 1,
+        "rope_parameters": KIMI_YARN | {"rope_theta": 5e4},
+    }
+    config["rope_parameters"]["original_max_position_embeddings"] = 4096  # so that the two ramps differ
+    source, expected = converted(tmp_path, "deepseek_v3", **NARROW | config)
+    betas = ("rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow")
+    path = ggufs.edited(source, tmp_path / "bare.gguf", without("deepseek2", *betas))
+    assert_equal_on_every_backend(path, expected)
+    assert "Kimi K2" in " ".join(planned(path)[1].notes)
+    usual = ggufs.edited(source, tmp_path / "usual.gguf", {f"deepseek2.{betas[0]}": 32.0})
+    assert worst_gap(usual, expected) > 10 * EQUAL
+
+
 def test_a_v2_file_from_before_the_gating_keys(tmp_path):
     keys = without("deepseek2", *GROUP_KEYS, "expert_gating_func", "expert_weights_norm", "attention.q_lora_rank")
     path = ggufs.edited(tiny_gguf("deepseek_v2"), tmp_path / "model.gguf", keys)
