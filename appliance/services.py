@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from appliance.catalog import read_catalog
 from appliance.errors import NotFound
 from appliance.hardware.detect import detect_machine
+from appliance.hardware.probe import recalled
 from appliance.hardware.profiles import choose_profile
 from appliance.home import Home
 from appliance.library.library import Library
@@ -38,8 +39,8 @@ class Services:
         self._library.close()
 
     def machine(self) -> MachineView:
-        machine = detect_machine()
-        return MachineView(machine=machine, profile=choose_profile(machine))
+        machine = recalled(detect_machine(), self._home)
+        return MachineView(machine=machine, profile=choose_profile(machine, self._home))
 
     def catalog(self) -> list[CatalogEntry]:
         models, entries = self._store.models(), []

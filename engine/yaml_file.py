@@ -26,7 +26,11 @@ T = TypeVar("T")
 MAX_DEPTH = 16
 MAX_VALUES = 100_000  # with every alias written out
 LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-INDENT = re.compile(r"^[ \t\xa0\u3000]+", re.MULTILINE)  # web pages indent with spaces that do not break
+INDENT = re.compile(r"^[ \t]+", re.MULTILINE)
+TABBED, SPACED = (re.compile(rf"^(?=[ \t]*{blank})[ \t]++[^#\s]", re.MULTILINE) for blank in "\t ")
+# What comes along with text that is copied from a web page or a chat.
+PASTED = str.maketrans({"\xa0": " ", "\u3000": "  ", "\u200b": "", "\ufeff": ""})
+FENCE = re.compile(r"^```\w* *$", re.MULTILINE)
 NULL, MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
 
@@ -66,7 +70,10 @@ class Document(Generic[T]):
         return MoeboxError(f"{self.source}, line {line}: {cause}", remedy)
 
     def _compose(self, text: str) -> yaml.Node:
-        text = re.sub(r"\r*\n|\r", "\n", text).replace("\ufeff", "")
+        text = FENCE.sub("", re.sub(r"\r\n?", "\n", text).translate(PASTED))
+        if (tabbed := TABBED.search(text)) and SPACED.search(text):
+            cause = "this is indented with a tab, and the file with spaces too"
+            raise self.error_at(text.count("\n", 0, tabbed.start()) + 1, cause, "indent it with spaces")
         text = INDENT.sub(lambda indent: " " * len(indent[0].expandtabs(2)), text)
         if control := re.search(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", text):
             line = text.count("\n", 0, control.start()) + 1
@@ -122,9 +129,12 @@ class Document(Generic[T]):
         entries = self._entries(node, name)
         for key, (key_node, value) in entries.items():
             if key in fields:
+                field, hint = fields[key]
                 if value.tag != NULL:
-                    field, hint = fields[key]
                     values[field.name] = self._build(value, hint, key)
+                elif not value.value and hint is not object and field.default is None:
+                    # A list or a block may be empty, but a missing value could widen a rule unseen.
+                    raise self._wrong(key_node, f"{key} has no value", "give it one, or remove the key")
             elif not issubclass(kind, Open) or difflib.get_close_matches(key.lower(), fields, cutoff=0.75):
                 raise self._wrong(key_node, f"{key!r:.80} is not a key of {name}", suggestion(key, fields))
         for key, (field, _) in fields.items():

@@ -30,7 +30,7 @@ class NodeRates(BaseModel):
 
 
 class Reading(BaseModel):
-    nodes: tuple[NodeRates | None, ...]  # None for a node with no cores
+    nodes: tuple[NodeRates | None, ...]  # None for a node that gets no threads
     others_cpus: float  # what other processes kept busy meanwhile
 
 

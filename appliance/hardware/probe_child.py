@@ -12,20 +12,22 @@ from appliance.hardware.probe import NodeRates, Reading, allowed_cpus, probe_byt
 from engine.backends.cpu import _native
 from engine.backends.cpu.memory import allocate
 from engine.planner.machine import Machine, Node, parse_cpu_list
+from engine.planner.threads import choose_threads
 
 
 def take_reading(machine: Machine) -> Reading:
     meter = LoadMeter(allowed_cpus(machine))
-    # Nodes work at the same time in decode, so they do here, unless they would share a quota.
-    with ThreadPoolExecutor(1 if machine.limits.cpus else len(machine.nodes)) as pool:
-        nodes = tuple(pool.map(partial(_measure, machine), machine.nodes))
+    shares = {each.node: each.threads for each in choose_threads(machine, None).nodes}
+    threads = [shares.get(index, 0) for index in range(len(machine.nodes))]
+    # Nodes work at the same time in decode, so they do here.
+    with ThreadPoolExecutor(len(shares)) as pool:
+        nodes = tuple(pool.map(partial(_measure, machine), machine.nodes, threads))
     return Reading(nodes=nodes, others_cpus=meter.read())
 
 
-def _measure(machine: Machine, node: Node) -> NodeRates | None:
-    if not node.cores:
+def _measure(machine: Machine, node: Node, threads: int) -> NodeRates | None:
+    if not threads:
         return None
-    threads = max(1, int(min(node.cores, machine.limits.cpus or node.cores)))
     cpus = parse_cpu_list(node.core_cpus or node.cpus)[:threads]
     os.sched_setaffinity(0, cpus)  # this thread's, so that the pages it touches first are on this node
     read = _native.read_bandwidth(allocate(probe_bytes(machine, node)), threads, cpus)

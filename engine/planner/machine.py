@@ -52,7 +52,7 @@ class Node:
     cores: Count  # the physical cores among them
     memory_mib: Mebibytes
     available_mib: Mebibytes  # free memory, and page cache that can be reclaimed
-    read_gbps: Rate | None = None  # what all of `cores` read from this node's memory, within the CPU quota
+    read_gbps: Rate | None = None  # what its cores read from its memory; under a CPU quota, its share of them
     int8_gops: Rate | None = None  # what they compute, in 8-bit operations; a multiply-add is two
     core_cpus: CpuList | None = None  # one logical CPU of each core; where absent, the first `cores` of `cpus`
     slow_cpus: CpuList | None = None  # those of `cpus` that are efficiency cores, where the cores are unequal

@@ -71,6 +71,7 @@ def plan_model(
         total = sum(max(0, nbytes) for nbytes in (promised.host, *promised.gpus.values()))
         reasons.append(f"Of what is free, {format_bytes(total)} is left to other Moebox workers.")
     warnings = [*problem.host.threads.warnings, *problem.gpus.warnings]
+    warnings += rules.rule_warnings(settings.rules, graph) if settings.rules else ()
     if layout.sizing.context > graph.context_length:
         warnings.append(
             f"--context {layout.sizing.context} is past the {graph.context_length:,} tokens that the model was made for"

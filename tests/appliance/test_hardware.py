@@ -1,23 +1,19 @@
-"""Detection on fake sysfs and procfs trees with a fake NVML, and the choice of profile."""
+"""Detection on fake sysfs and procfs trees with a fake NVML."""
 
-import json
 import os
+import subprocess
 from types import SimpleNamespace
 
 import pynvml
 import pytest
-import typer
-import yaml
-from pydantic import TypeAdapter
-from typer.testing import CliRunner
 
-from appliance.cli.hardware import hardware
-from appliance.hardware.detect import read_machine
-from appliance.hardware.machine_file import machine_to_dict, machine_to_yaml
+from appliance.hardware.detect import detect_machine, survey_machine
+from appliance.hardware.machine_file import machine_to_dict, machine_to_yaml, read_machine
 from appliance.hardware.profiles import choose_profile
 from engine.errors import MoeboxError
-from engine.planner.machine import Cpu, Gpu, Limits, Machine, Node, parse_cpu_list
+from engine.planner.machine import Cpu, Gpu, Limits, Node, parse_cpu_list
 from engine.units import GIB, MIB
+from tests.support.daemon import MOEBOX
 
 X86 = "processor\t: 0\nmodel name\t: AMD  Ryzen 7\nflags\t\t: sse2 fma f16c avx2\nvmx flags\t: ept\n\n"
 ARM = "processor\t: 0\nFeatures\t: fp asimd asimddp {}\nCPU implementer\t: 0x41\nCPU part\t: {}\n\n"
@@ -27,6 +23,7 @@ V1_UNLIMITED = 9223372036854771712
 class Nvml(SimpleNamespace):
     """Each card is a dict of answers by query. An answer that is an error is raised, as is a missing one."""
 
+    NVML_CLOCK_MEM = pynvml.NVML_CLOCK_MEM
     NVMLError = pynvml.NVMLError
     NVMLError_LibraryNotFound = pynvml.NVMLError_LibraryNotFound
 
@@ -41,7 +38,7 @@ class Nvml(SimpleNamespace):
 
     def __getattr__(self, name):
         refusal = pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-        return lambda card: self.answer(card.get(name.removeprefix("nvmlDeviceGet"), refusal))
+        return lambda card, *_: self.answer(card.get(name.removeprefix("nvmlDeviceGet"), refusal))
 
     @staticmethod
     def answer(value):
@@ -113,29 +110,41 @@ def v1_quota(folder, quota):
     return {f"cpu,cpuacct/{folder}/cpu.cfs_quota_us": quota, f"cpu,cpuacct/{folder}/cpu.cfs_period_us": 100000}
 
 
+@pytest.fixture(autouse=True)
+def environment(monkeypatch, home):
+    monkeypatch.setenv("MOEBOX_HOME", str(home.path))
+
+
 @pytest.fixture
 def detect(tmp_path):
     def detect(files=None, arch="x86_64", affinity=range(8), nvml=NO_LIBRARY):
         for name, text in (desktop() | (files or {})).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
-        return read_machine(tmp_path, arch, set(affinity), nvml)
+        return survey_machine(tmp_path, arch, set(affinity), nvml)
 
     return detect
 
 
 def test_a_plain_desktop(detect):
     assert machine_to_dict(detect()) == {
-        "cpu": {"model": "AMD Ryzen 7", "arch": "x86_64", "sockets": 1, "flags": ["avx2", "fma", "f16c"]},
+        "cpu": {
+            "model": "AMD Ryzen 7",
+            "arch": "x86_64",
+            "sockets": 1,
+            "flags": ["avx2", "fma", "f16c"],
+            "threads_per_core": 1,
+        },
         "nodes": [{"cpus": "0-7", "cores": 8, "memory_mib": 65536, "available_mib": 61440}],
         "gpus": [],
+        "notes": ["No NVIDIA driver was found: its library, libnvidia-ml.so.1, is not installed."],
     }
 
 
 def test_two_sockets_with_smt(detect):
     files = topology(range(8), lambda cpu: f"{cpu % 4},{cpu % 4 + 4}", lambda cpu: cpu % 4 // 2)
     machine = detect(files | numa({0: ("0-1,4-5", 32), 1: ("2-3,6-7", 16)}))
-    assert machine.cpu.sockets == 2
+    assert (machine.cpu.sockets, machine.cpu.threads_per_core) == (2, 2)
     assert machine.nodes == (Node("0-1,4-5", 2, 32768, 16384), Node("2-3,6-7", 2, 16384, 8192))
 
 
@@ -214,19 +223,19 @@ def test_a_memory_limit_is_shared_between_nodes(detect):
 
 def test_arm64_has_the_features_that_all_its_cores_share(detect):
     machine = detect({"proc/cpuinfo": ARM.format("i8mm", "0xd4f") + ARM.format("", "0xfff")}, arch="aarch64")
-    assert machine.cpu == Cpu("Arm Neoverse V2 and aarch64 processor 0x41:0xfff", "aarch64", 1, ("asimd", "asimddp"))
-    assert choose_profile(machine).isas == ("portable",)
+    assert machine.cpu == Cpu("Arm Neoverse V2 and aarch64 processor 0x41:0xfff", "aarch64", 1, ("asimd", "asimddp"), 1)
+    assert choose_profile(machine).isas == ("neon", "portable")
 
 
 def test_a_sandbox_without_sysfs(tmp_path):
     with pytest.raises(MoeboxError, match="/proc mounted"):
-        read_machine(tmp_path, "x86_64", {0, 1}, NO_LIBRARY)
+        survey_machine(tmp_path, "x86_64", {0, 1}, NO_LIBRARY)
     (tmp_path / "proc").mkdir()
     (tmp_path / "proc/meminfo").write_text("MemTotal: 2048 kB\nMemFree: 1024 kB\n")
-    assert read_machine(tmp_path, "x86_64", {0, 1}, NO_LIBRARY).nodes == (Node("0-1", 2, 2, 1),)
+    assert survey_machine(tmp_path, "x86_64", {0, 1}, NO_LIBRARY).nodes == (Node("0-1", 2, 2, 1),)
 
 
-def test_cards_are_listed_with_none_for_what_the_driver_refuses(detect):
+def test_cards_are_listed_with_none_for_what_the_driver_refuses(detect, tmp_path):
     lost = pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
     nvml = Nvml(RTX_4090, lost, {"Name": "NVIDIA GB10", "UUID": "GPU-b"})
     machine = detect({"sys/bus/pci/devices/0000:c1:00.0/numa_node": 0}, nvml=nvml)
@@ -235,10 +244,10 @@ def test_cards_are_listed_with_none_for_what_the_driver_refuses(detect):
         Gpu("NVIDIA GB10", "GPU-b"),
     )
     reasons = " ".join(choose_profile(machine).reasons)
-    assert "RTX 4090 was found but is not used" in reasons
+    assert "RTX 4090: the ada profile" in reasons
     assert "GPU 1 is not listed" in reasons
-    described = TypeAdapter(Machine).validate_python(yaml.safe_load(machine_to_yaml(machine)))
-    assert described == Machine(machine.cpu, machine.nodes, Limits(), "550.120", machine.gpus)
+    (tmp_path / "machine.yaml").write_text(machine_to_yaml(machine))
+    assert read_machine(tmp_path / "machine.yaml") == machine
 
 
 @pytest.mark.parametrize(
@@ -251,24 +260,53 @@ def test_a_missing_or_broken_driver_means_no_gpus_and_a_reason(detect, code, rea
     assert reason in choose_profile(machine).reasons[-1]
 
 
+def test_a_cards_bandwidth_comes_from_its_memory_clock_and_bus(detect):
+    (gpu,) = detect(nvml=Nvml(RTX_4090 | {"MaxClockInfo": 10501, "MemoryBusWidth": 384})).gpus
+    assert gpu.memory_gbps == 1008  # as NVIDIA publishes
+
+
+def pci(address, vendor, kind):
+    files = {"vendor": vendor, "class": kind, "device": "0x744c"}
+    return {f"sys/bus/pci/devices/0000:{address}:00.0/{name}": text for name, text in files.items()}
+
+
+def test_other_makers_cards_are_named_as_unsupported(detect):
+    cards = pci("03", "0x1002", "0x030000") | pci("04", "0x8086", "0x038000") | pci("05", "0x10de", "0x030200")
+    others = pci("06", "0x1a03", "0x030000") | pci("07", "0x8086", "0x020000") | pci("08", "0x1002", "0x040300")
+    _, amd, intel, nvidia = detect(cards | others).notes
+    assert amd.startswith("The AMD GPU at PCI 0000:03:00.0 (device 0x744c) is unsupported")
+    assert intel.startswith("The Intel GPU at PCI 0000:04:00.0")
+    assert "0000:05:00.0" in nvidia and "install NVIDIA's driver" in nvidia
+    machine = detect(nvml=Nvml(RTX_4090))
+    assert machine.notes == (amd, intel)
+    assert amd in choose_profile(machine).reasons
+
+
+def rated(file, speeds):
+    return {f"sys/devices/system/cpu/cpu{cpu}/{file}": speed for cpu, speed in enumerate(speeds)}
+
+
 @pytest.mark.parametrize(
-    ("flags", "name", "isas", "reason"),
+    ("files", "slow"),
     [
-        (("avx2", "fma", "f16c", "avx512f"), "avx2+none", ("avx2", "portable"), "has avx2, fma, f16c"),
-        (("avx2", "fma"), "portable+none", ("portable",), "lacks f16c"),
-        ((), "portable+none", ("portable",), "lacks avx2, fma, f16c"),
+        ({"sys/devices/cpu_atom/cpus": "4-11"}, "4-7"),
+        (rated("cpu_capacity", [446] * 4 + [1024] * 4), "0-3"),
+        (rated("cpu_capacity", [1024] * 8) | rated("cpufreq/cpuinfo_max_freq", [5100000, 3300000] * 4), "1,3,5,7"),
+        (rated("cpufreq/cpuinfo_max_freq", [5300000] * 2 + [4900000] * 6), None),
     ],
 )
-def test_the_profile_is_the_best_that_the_cpu_really_has(flags, name, isas, reason):
-    profile = choose_profile(Machine(Cpu("any", "x86_64", 1, flags), ()))
-    assert (profile.name, profile.isas) == (name, isas)
-    assert reason in " ".join(profile.reasons)
+def test_slow_cores_are_told_from_fast_ones(detect, files, slow):
+    assert detect(files).nodes[0].slow_cpus == slow
 
 
-def test_the_command_describes_this_machine_in_both_formats():
-    app = typer.Typer()
-    app.command()(hardware)
-    as_yaml = yaml.safe_load(CliRunner().invoke(app).stdout)
-    as_json = json.loads(CliRunner().invoke(app, ["--json"]).stdout)
-    assert as_yaml["cpu"] == as_json["cpu"]
-    assert {cpu for node in as_json["nodes"] for cpu in parse_cpu_list(node["cpus"])} == os.sched_getaffinity(0)
+def test_the_command_describes_this_machine_in_any_locale_as_a_machine_file(tmp_path):
+    def hardware(*flags, **env):
+        return subprocess.run(
+            [*MOEBOX, "hardware", *flags], env=os.environ | env, capture_output=True, check=True
+        ).stdout
+
+    (tmp_path / "machine.yaml").write_bytes(hardware())
+    (tmp_path / "machine.json").write_bytes(hardware("--json", LC_ALL="zh_CN.UTF-8", LANGUAGE="zh_CN"))
+    plain, chinese = read_machine(tmp_path / "machine.yaml"), read_machine(tmp_path / "machine.json")
+    assert plain.cpu == chinese.cpu == detect_machine().cpu
+    assert {cpu for node in chinese.nodes for cpu in parse_cpu_list(node.cpus)} == os.sched_getaffinity(0)

@@ -115,7 +115,7 @@ def test_logging_in_and_out(visitor):
 def test_the_machine_page_shows_limits_odd_nodes_and_unused_cards(owner, monkeypatch):
     machine = Machine(
         Cpu("Xeon Gold 6430", "x86_64", 2, ("avx2", "fma", "f16c")),
-        (Node("0-31", 16, 0, 0), Node("", 0, 65536, 30720)),
+        (Node("0-31", 16, 0, 0, 41.5, 900, slow_cpus="16-31"), Node("", 0, 65536, 30720)),
         Limits(1.5, 32768),
         "550.120",
         (Gpu("RTX 4090", "GPU-a", "8.9", 24576, 16384, 4, 16, 0), Gpu("GB10", "GPU-b")),
@@ -128,9 +128,11 @@ def test_the_machine_page_shows_limits_odd_nodes_and_unused_cards(owner, monkeyp
         "Node 1 No CPUs to use",
         "RTX 4090 GPU-a compute 8.9 PCIe 4",
         "16.0 GiB free of 24.0 GiB",
-        "GB10 GPU-b The driver does not report its memory.",
-        "Profile avx2+none",
-        "The RTX 4090 was found but is not used",
+        "node 0 1008 GB/s bf16",
+        "CPUs 16-31 are efficiency cores Reads 41.5 GB/s · 900 int8 GOPS",
+        "GB10 GPU-b left out The driver does not report its memory.",
+        "Profile avx2+ada · image cuda12",
+        "GB10: left out, because the driver does not tell its compute capability",
     ):
         assert fact in page
 
