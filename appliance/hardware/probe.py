@@ -76,7 +76,7 @@ def allowed_cpus(machine: Machine) -> set[int]:
 def probe_bytes(machine: Machine, node: Node) -> int:
     """Well past the cores' caches, and well within what is free. A node that is full borrows from the others."""
     spare = sum(each.available_mib for each in machine.nodes) * MIB // (2 * len(machine.nodes))
-    return min(max(512 * MIB, 32 * MIB * node.cores), 2 * GIB, spare)
+    return min(max(256 * MIB, 48 * MIB * node.cores), 2 * GIB, spare)
 
 
 def _others_cpus(machine: Machine) -> float:

@@ -28,6 +28,8 @@ def choose_threads(machine: Machine, wanted: int | None) -> ThreadChoice:
     if machine.limits.cpus is not None and machine.limits.cpus < cores:
         best = max(1, int(machine.limits.cpus))
         why = f"the cgroup allows {machine.limits.cpus:g} CPUs of the {cores} cores"
+    elif machine.limits.cpus is not None:
+        why += f", where the cpuset or the quota allows {machine.limits.cpus:g} CPUs"
     threads = wanted or best
     pace, warnings = 1.0, []
     if threads > best:

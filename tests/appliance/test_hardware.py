@@ -12,6 +12,7 @@ from appliance.hardware.machine_file import machine_to_dict, machine_to_yaml, re
 from appliance.hardware.profiles import choose_profile
 from engine.errors import MoeboxError
 from engine.planner.machine import Cpu, Gpu, Limits, Node, parse_cpu_list
+from engine.planner.threads import choose_threads
 from engine.units import GIB, MIB
 from tests.support.daemon import MOEBOX
 
@@ -179,6 +180,20 @@ def test_a_cpuset_hides_cpus_and_the_memory_of_other_nodes(detect):
 )
 def test_the_tightest_cpu_quota_counts(detect, files, cpus):
     assert detect(files).limits == Limits(cpus=cpus)
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [
+        {"files": cgroup_v2("/", {"cpu.max": "400000 100000"})},
+        {"files": cgroup_v1("/", v1_quota(".", 400000))},
+        {"affinity": range(2, 6)},
+    ],
+)
+def test_four_of_eight_cpus_means_four_threads_and_the_limit_is_named(detect, limit):
+    threads = choose_threads(detect(**limit), None)
+    assert threads.count == 4
+    assert "allows 4 CPUs" in threads.reason
 
 
 def v2_memory(folder, limit, anon_gib, cache_gib=0, high="max"):
