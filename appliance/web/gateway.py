@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import threading
 import time
 from collections.abc import Iterator
 from http.client import HTTPResponse
@@ -15,8 +16,9 @@ from appliance.services import Services
 from appliance.views import ModelView
 from appliance.web.streams import UNBUFFERED, client_socket
 from appliance.workers.call import BROKEN, WorkerCall
-from engine.server.errors import ApiError, openai_error
+from engine.server.errors import ApiError, error_body
 
+MAX_RELAYS = 384  # for all models together; each holds a thread
 READ_BYTES = 1 << 16
 END_OF_EVENT = b"\n\n"
 RELAYED_HEADERS = ("Content-Type", "Retry-After")
@@ -25,6 +27,7 @@ RELAYED_HEADERS = ("Content-Type", "Retry-After")
 def gateway(services: Services) -> Blueprint:
     routes = Blueprint("gateway", __name__, url_prefix="/v1")
     started = int(time.time())
+    places = threading.Semaphore(MAX_RELAYS)
 
     def describe(model: ModelView) -> dict[str, object]:
         return {"id": model.name, "object": "model", "created": started, "owned_by": "moebox"}
@@ -44,7 +47,7 @@ def gateway(services: Services) -> Blueprint:
         model, address = _ready_worker(services, fields["model"])
         if fields["model"] != model.name:
             body = json.dumps(fields | {"model": model.name}).encode()
-        return _relay(model.name, address, f"/v1/{quote(route)}", body)
+        return _relay(model.name, address, f"/v1/{quote(route)}", body, places)
 
     return routes
 
@@ -74,25 +77,26 @@ def _ready_worker(services: Services, name: str) -> tuple[ModelView, str]:
     raise ApiError(400, "model_not_running", f"{model.name} is {model.state}", f"run `moebox start {model.name}`")
 
 
-def _relay(name: str, address: str, path: str, body: bytes) -> Response:
+def _relay(name: str, address: str, path: str, body: bytes, places: threading.Semaphore) -> Response:
     with contextlib.ExitStack() as cleanup:
-        call = cleanup.enter_context(contextlib.closing(WorkerCall()))
+        if not places.acquire(blocking=False):
+            raise ApiError(429, "queue_full", f"{MAX_RELAYS} requests are already under way", "try again in a moment")
+        cleanup.callback(places.release)
+        call = cleanup.enter_context(contextlib.closing(WorkerCall(client=client_socket())))
         try:
             call.send(address, "POST", path, body)
-            if client := client_socket():
-                call.end_with(client)
             reply = cleanup.enter_context(call.response())
             headers = {header: reply.headers[header] for header in RELAYED_HEADERS if header in reply.headers}
             if reply.headers.get_content_type() != "text/event-stream":
                 return Response(reply.read(), reply.status, headers)
         except BROKEN as error:
             raise _worker_lost(name) from error
-        response = Response(_events(name, reply), reply.status, headers | UNBUFFERED)
+        response = Response(_events(name, path, reply), reply.status, headers | UNBUFFERED)
         response.call_on_close(cleanup.pop_all().close)
         return response
 
 
-def _events(name: str, reply: HTTPResponse) -> Iterator[bytes]:
+def _events(name: str, path: str, reply: HTTPResponse) -> Iterator[bytes]:
     """Passes on whole events, so that an error never lands in the middle of one."""
     yield b""  # sends the headers
     pending = b""
@@ -101,8 +105,14 @@ def _events(name: str, reply: HTTPResponse) -> Iterator[bytes]:
             events, end, pending = (pending + data).rpartition(END_OF_EVENT)
             yield events + end
     except BROKEN:
-        error = _worker_lost(name)
-        yield b"data: " + json.dumps(openai_error(error.status, str(error), error.code)).encode() + END_OF_EVENT
+        yield _error_event(path, _worker_lost(name)) + END_OF_EVENT
+
+
+def _error_event(path: str, error: ApiError) -> bytes:
+    body = error_body(path, error.status, str(error), error.code)
+    if path == "/v1/responses":  # its event has these fields, and the SDK raises only on seeing `error`
+        body |= {"type": "error", "code": error.code, "message": str(error), "param": None}
+    return (b"event: error\n" if "type" in body else b"") + b"data: " + json.dumps(body).encode()
 
 
 def _worker_lost(name: str) -> ApiError:

@@ -1,4 +1,4 @@
-"""Errors as responses: OpenAI's form under /v1, and problem+json (RFC 9457) elsewhere."""
+"""Errors as responses: each protocol's own form under /v1, and problem+json (RFC 9457) elsewhere."""
 
 from http import HTTPStatus
 
@@ -8,7 +8,7 @@ from werkzeug.exceptions import HTTPException, MethodNotAllowed
 from appliance.errors import status_of
 from appliance.views import Failure
 from engine.errors import MoeboxError
-from engine.server.errors import ApiError, openai_error
+from engine.server.errors import ApiError, error_body
 from engine.units import format_bytes
 
 PROBLEM_TYPE = "application/problem+json"
@@ -51,13 +51,13 @@ def _on_http_error(error: HTTPException) -> Response:
 
 def _respond(status: int, error: MoeboxError, code: str | None = None, param: str | None = None) -> Response:
     if request.path.startswith("/v1/"):
-        response = jsonify(openai_error(status, str(error), code, param))
+        response = jsonify(error_body(request.path, status, str(error), code, param))
     else:
         title = HTTPStatus(status).phrase
         problem = Problem(title=title, status=status, detail=str(error), cause=error.cause, remedy=error.remedy)
         response = jsonify(problem.model_dump())
         response.mimetype = PROBLEM_TYPE
     response.status_code = status
-    if status == 503:
+    if status == 503 or code == "queue_full":
         response.headers["Retry-After"] = str(RETRY_SECONDS)
     return response

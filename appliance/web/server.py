@@ -5,19 +5,23 @@ There is no gunicorn master. One would fork a second supervisor on SIGHUP, and l
 
 import errno
 import os
+import resource
 import signal
 import socket
 import struct
 from collections.abc import Callable
+from typing import Any
 
 from flask import Flask
 from gunicorn.app.base import BaseApplication
 from gunicorn.glogging import Logger
 from gunicorn.workers.gthread import ThreadWorker
 
+from appliance.web.gateway import MAX_RELAYS
 from engine.errors import MoeboxError
 
-THREADS = 256  # each open stream holds one
+THREADS = MAX_RELAYS + 128  # so that inference can never take those that answer the console and /health
+OPEN_FILES = 4096  # gunicorn takes 1,000 connections, and a relay adds one to its worker
 SILENT_CLIENT_SECONDS = 120  # in the middle of its request, or while a reply waits to be read
 
 
@@ -33,6 +37,11 @@ def listen(host: str, port: int) -> socket.socket:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
     for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
         listener.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", SILENT_CLIENT_SECONDS, 0))
+    # A client that vanishes sends no goodbye, and a reply that is not streamed would not notice for want of writes.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+    for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+        listener.setsockopt(socket.IPPROTO_TCP, option, SILENT_CLIENT_SECONDS // 4)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * SILENT_CLIENT_SECONDS)
     return listener
 
 
@@ -44,6 +53,8 @@ def local_url(listener: socket.socket) -> str:
 
 def serve(app: Flask, listener: socket.socket, on_ready: Callable[[], None]) -> None:
     """Returns on SIGINT, SIGTERM or SIGHUP. Requests that are under way go on in their threads."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
     application = _Application(app)
     settings = {
         "threads": THREADS,
@@ -72,6 +83,18 @@ class _Worker(ThreadWorker):  # type: ignore[misc]
         signal.signal(signal.SIGTERM, self.handle_exit)
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
             signal.signal(signal.SIGHUP, self.handle_exit)
+
+    def handle(self, conn: Any) -> Any:
+        """gunicorn would close on the thread that accepts, and wait there for 2 s on a client that is not reading."""
+        if not (keep_alive := super().handle(conn)):
+            conn.close(graceful=True)
+        return keep_alive
+
+    def handle_request(self, req: Any, conn: Any) -> Any:
+        try:
+            return super().handle_request(req, conn)
+        except (BlockingIOError, TimeoutError):
+            return False  # a silent client is dropped, and deserves no traceback
 
     def is_parent_alive(self) -> bool:
         return True

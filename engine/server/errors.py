@@ -18,3 +18,23 @@ def openai_error(status: int, message: str, code: str | None, param: str | None 
     kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
     kind = kinds.get(status, "server_error" if status >= 500 else "invalid_request_error")
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def anthropic_error(status: int, message: str) -> dict[str, object]:
+    """The body of an error, in Anthropic's form."""
+    kinds = {
+        401: "authentication_error",
+        403: "permission_error",
+        404: "not_found_error",
+        413: "request_too_large",
+        429: "rate_limit_error",
+    }
+    kind = kinds.get(status, "api_error" if status >= 500 else "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def error_body(path: str, status: int, message: str, code: str | None, param: str | None = None) -> dict[str, object]:
+    """The body of an error, in the form of the protocol that `path` belongs to."""
+    if f"{path}/".startswith("/v1/messages/"):
+        return anthropic_error(status, message)
+    return openai_error(status, message, code, param)

@@ -1,5 +1,6 @@
 """The control API and the gateway, over real HTTP."""
 
+import contextlib
 import json
 import re
 import shutil
@@ -10,6 +11,8 @@ import httpx
 import pytest
 
 from appliance.views import ModelView
+from appliance.web.gateway import MAX_RELAYS
+from benchmarks.crowd import post
 from engine.server.spec import MAX_BODY_BYTES
 from tests.support.daemon import wait_for
 
@@ -141,6 +144,39 @@ def test_a_worker_that_dies_gives_an_error_and_comes_back(http, ready, stream):
     events = [json.loads(line.removeprefix("data: ")) for line in response.text.splitlines() if line]
     assert events[-1]["error"]["code"] == "worker_lost"
     wait_for(lambda: http.post("/v1/completions", json={"model": NAME}).is_success)
+
+
+@pytest.mark.parametrize("route", ["/v1/messages?beta=true", "/v1/messages/count_tokens"])
+def test_the_gateway_refuses_as_anthropic_does_on_its_routes(http, source, route):
+    for response, status, kind in [
+        (http.post(route, json={"model": NAME}), 400, "invalid_request_error"),
+        (http.post(route, json={"model": "none"}), 404, "not_found_error"),
+        (http.post(route, json={}, headers={"Authorization": "Bearer wrong"}), 401, "authentication_error"),
+    ]:
+        body = response.json()
+        assert (response.status_code, body["type"], body["error"]["type"]) == (status, "error", kind)
+
+
+@pytest.mark.parametrize("route", ["/v1/messages", "/v1/responses"])
+def test_a_stream_of_named_events_ends_with_a_named_error(http, ready, route):
+    last = http.post(route, json={"model": NAME, "stream": True, "then": "die"}).text.split("\n\n")[-2]
+    event = json.loads(last.removeprefix("event: error\ndata: "))
+    assert event["type"] == "error" and "ended before its reply" in event["error"]["message"]
+
+
+def test_past_its_limit_the_gateway_answers_429_and_the_rest_of_the_daemon_still_answers(http, fake_daemon, ready):
+    with contextlib.ExitStack() as clients:
+        for _ in range(MAX_RELAYS):
+            client = clients.enter_context(
+                post(fake_daemon.url, fake_daemon.key, {"model": NAME, "stream": True, "then": "wait"})
+            )
+            assert client.recv(12) == b"HTTP/1.1 200"
+        refused = http.post("/v1/messages", json={"model": NAME})
+        assert (refused.status_code, refused.json()["error"]["type"]) == (429, "rate_limit_error")
+        assert int(refused.headers["Retry-After"]) > 0
+        assert http.get("/health").is_success and http.get(MODEL).is_success
+    wait_for(lambda: log(http).count("the client left") == MAX_RELAYS)
+    assert http.post("/v1/messages", json={"model": NAME}).is_success
 
 
 def test_a_log_is_followed_live(http, ready):

@@ -54,7 +54,7 @@ class Handler(BaseHTTPRequestHandler):
         if body.get("then") == "wait":
             print("waiting", flush=True)
             self.rfile.read(1)
-            print("the client left", flush=True)
+            os.write(1, b"the client left\n")
             self.close_connection = True
         elif body.get("stream"):
             self.send_chunk(b' one": true}\n\ndata: [DONE]\n\n')
