@@ -16,6 +16,7 @@ from engine.convert.documents import read_json, unreadable
 from engine.convert.encoding import OutputType, Tensor
 from engine.convert.families import parse_config
 from engine.convert.families.quantization import BlockFp8
+from engine.convert.sampling import add_sampling
 from engine.convert.vocabulary import add_vocabulary
 from engine.errors import MoeboxError
 from engine.units import format_bytes
@@ -39,6 +40,7 @@ def convert(source: Path, out: Path, kind: OutputType, progress: Progress | None
     header.add_file_type(LlamaFileType.ALL_F32 if kind == "F32" else LlamaFileType[f"MOSTLY_{kind}"])
     header.add_quantization_version(GGML_QUANT_VERSION)
     model.add_keys(header)
+    add_sampling(header, source)
     notes += add_vocabulary(header, source, model)
     for tensor in tensors:
         header.add_tensor_info(

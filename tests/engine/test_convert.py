@@ -21,6 +21,9 @@ import transformers
 from engine.convert import check_config, checkpoint_files, convert
 from engine.errors import MoeboxError
 from engine.modelfile.model import open_model
+from engine.scheduler.defaults import model_sampling
+from engine.scheduler.sampler import Sampling
+from engine.settings import Settings
 from engine.text.tokenizer import Tokenizer
 from tests.support import llamacpp, needs
 from tests.support.models import (
@@ -270,6 +273,12 @@ def test_only_the_needed_files_are_asked_for():
     needed = ["config.json", "tokenizer.json", "chat_template.jinja", "model.safetensors.index.json", "a.safetensors"]
     others = ["modeling.py", "pytorch_model.bin", "consolidated.safetensors", "onnx/config.json", "../b.safetensors"]
     assert checkpoint_files(others + needed) == needed
+
+
+def test_the_recommended_sampling_is_carried(folder, out):
+    edit_json(folder / "generation_config.json", temperature=0.6, top_k=20, top_p=1, repetition_penalty=1.05)
+    convert(folder, out, "F16")
+    assert model_sampling(open_model(out).metadata, Settings()) == Sampling(0.6, 20, repetition_penalty=1.05)
 
 
 def test_every_end_token_is_carried(folder, out):
