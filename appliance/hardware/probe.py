@@ -19,6 +19,7 @@ from engine.planner.machine import Machine, Node, Rate, parse_cpu_list
 from engine.units import GIB, MIB, format_bytes
 
 LOOK_SECONDS = 0.15
+METER_ERROR = 0.05  # of each core that the probe itself keeps busy: the kernel only samples who is running
 TIMEOUT_SECONDS = 20
 LEAST_BYTES = 128 * MIB  # less would measure the CPU's cache
 AGAIN = "run `moebox hardware --measure` while the machine is idle"
@@ -59,7 +60,7 @@ def measure(machine: Machine, home: Home) -> Machine:
         raise MoeboxError(f"the probe has no room for {format_bytes(LEAST_BYTES)} on each node", "free some memory")
     reading = _run(machine)
     machine = _filled(machine, reading)
-    if reading.others_cpus > _idle_cpus(machine):
+    if reading.others_cpus > _idle_cpus(machine) + METER_ERROR * sum(node.cores for node in machine.nodes):
         why = f"other work kept {reading.others_cpus:.1f} CPUs busy meanwhile"
         return _noted(machine, f"The probe's figures may be low, and are not kept, because {why}: {AGAIN}.")
     try:
