@@ -31,8 +31,8 @@ def _check_gpus(text: str) -> str:
     return text.strip()
 
 
-Size = Annotated[str, AfterValidator(_check_size)]  # kept as it was typed
-GpuList = Annotated[str, AfterValidator(_check_gpus)]
+Size = Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_check_size)]  # kept as it was typed
+GpuList = Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_check_gpus)]
 
 
 class Settings(BaseModel):

@@ -15,8 +15,10 @@ from engine.planner.scratch import shared_scratch_bytes, thread_scratch_bytes
 from engine.planner.sizing import Sizing
 from engine.units import MIB
 
-# The interpreter with its libraries and the template's process; and the tokenizer, for each token that it knows.
-RUNTIME_BYTES, TOKEN_BYTES = 120 * MIB, 1024
+# Measured: the interpreter with its libraries, and the template's process; and for each token of the vocabulary, the
+# tokenizer and the grammars' index of it.
+RUNTIME_BYTES, TOKEN_BYTES = 100 * MIB, 1024
+PAGE_TABLE_RATIO = 512  # the kernel's 8 bytes for each page of weights, which a cgroup counts
 # On the host: torch and CUDA's libraries, each card's context, and the pinned ring that uploads pass through.
 CUDA_HOST_BYTES, CONTEXT_HOST_BYTES, RING_BYTES = 1536 * MIB, 128 * MIB, 128 * MIB
 # On a card: two tiles of weights in 16 bits, the GEMM's workspace, and attention's partial results.
@@ -39,13 +41,13 @@ class Footprint:
         experts = (sum(w.nbytes for w in op.weights) // op.count for op in graph.ops if isinstance(op, Experts))
         self._expert_bytes = max(experts, default=0)
 
-    def on_host(self, sizing: Sizing, threads: int, cards: int) -> dict[Purpose, int]:
+    def on_host(self, sizing: Sizing, threads: int, cards: int, weights: int) -> dict[Purpose, int]:
         cuda = CUDA_HOST_BYTES + cards * CONTEXT_HOST_BYTES if cards else 0
         return {
             "buffers": self._buffers(sizing.chunk_size, sizing.max_outputs),
             "scratch": self._host_scratch(sizing.chunk_size, sizing.max_outputs, threads),
             "streaming": RING_BYTES if cards else 0,
-            "runtime": RUNTIME_BYTES + TOKEN_BYTES * self.vocab_size + cuda,
+            "runtime": RUNTIME_BYTES + TOKEN_BYTES * self.vocab_size + weights // PAGE_TABLE_RATIO + cuda,
         }
 
     def on_card(self, sizing: Sizing, card: Card) -> dict[Purpose, int]:

@@ -54,7 +54,8 @@ def lay_out(problem: Problem, sizing: Sizing, devices: tuple[str, ...], *, from_
     host, own = problem.host, sizes[HOST]
     host_weights = own["weights"] + own["experts"]
     # Every card on offer is counted, or one that grew large enough to be used could tip the host over.
-    own.update(problem.footprint.on_host(sizing, host.threads.count, len(problem.gpus.cards) if cards else 0))
+    offered = len(problem.gpus.cards) if cards else 0
+    own.update(problem.footprint.on_host(sizing, host.threads.count, offered, host_weights))
     residence: Residence = "arenas" if host.arenas else "mapped"
     if from_disk and own.total() > host.budget:
         residence = "disk"

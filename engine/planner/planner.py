@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from engine.errors import MoeboxError
 from engine.graph.graph import Graph
-from engine.planner import rules
 from engine.planner.abilities import THIS_VERSION, Abilities
 from engine.planner.cards import Card, choose_cards
 from engine.planner.costs import list_costs
@@ -21,6 +20,7 @@ from engine.planner.plan import HOST, PURPOSES, Allocation, GpuShare, Plan
 from engine.planner.problem import Problem
 from engine.planner.reasons import explain_choices, explain_speed
 from engine.planner.refusal import refuse, usual_quants
+from engine.planner.rules import placements, rule_warnings
 from engine.planner.search import break_even_tokens, solve
 from engine.planner.sizing import PAGE_TOKENS, wanted_sizing
 from engine.planner.speed import decode_rate, prefill_rate
@@ -55,7 +55,7 @@ def plan_model(
     `outputs` asks for more rows of logits in a step than one for each request.
     """
     costs, footprint = list_costs(graph), Footprint(graph)
-    ruled = follow_rules(costs, rules.placements(settings.rules, graph)) if settings.rules else None
+    ruled = follow_rules(costs, placements(settings.rules, graph)) if settings.rules else None
 
     def pose(settings: Settings) -> Problem:
         host = describe_host(machine, profile, settings, abilities, promised.host)
@@ -67,11 +67,11 @@ def plan_model(
     _require_ruled_devices(problem, abilities)
     layout = solve(problem)
     reasons = [*profile.reasons, *explain_choices(graph, profile, problem, layout), *graph.notes]
-    if any(nbytes > 0 for nbytes in (promised.host, *promised.gpus.values())):
-        total = sum(max(0, nbytes) for nbytes in (promised.host, *promised.gpus.values()))
+    if total := sum(max(0, nbytes) for nbytes in (promised.host, *promised.gpus.values())):
         reasons.append(f"Of what is free, {format_bytes(total)} is left to other Moebox workers.")
     warnings = [*problem.host.threads.warnings, *problem.gpus.warnings]
-    warnings += rules.rule_warnings(settings.rules, graph) if settings.rules else ()
+    if settings.rules:
+        warnings += rule_warnings(settings.rules, graph)
     if layout.sizing.context > graph.context_length:
         warnings.append(
             f"--context {layout.sizing.context} is past the {graph.context_length:,} tokens that the model was made for"

@@ -15,6 +15,7 @@ from engine.planner.machine import Limits, Node, Profile
 from engine.planner.plan import Plan
 from engine.planner.planner import plan_model
 from engine.settings import Settings, parse_settings
+from engine.units import parse_size
 from tests.support.engines import MACHINE, PROFILE, planned
 from tests.support.models import tiny_gguf
 
@@ -63,18 +64,20 @@ def test_the_context_shrinks_to_fit_unless_it_was_set(graph):
     assert plan(graph, machine).context < 32768
 
     refused = plan(graph, machine, context=32768)
-    with pytest.raises(MoeboxError, match=r"needs .* MiB of memory and .* MiB is available, .* short: lower --context to \d+"):
+    with pytest.raises(
+        MoeboxError, match=r"needs .* MiB of memory and .* MiB is available, .* short: lower --context to \d+"
+    ):
         refused.require_fit()
     assert plan(graph, machine, context=int(refused.refusal.remedy.split()[3].rstrip(","))).fits
 
 
 def test_more_memory_never_turns_a_fit_into_a_refusal(graph):
-    plans = {mib: plan(graph, with_memory(mib)) for mib in range(150, 300, 3)}
+    plans = {mib: plan(graph, with_memory(mib)) for mib in range(120, 270, 3)}
     fits = [each.fits for each in plans.values()]
     assert fits == sorted(fits)
     assert set(fits) == {False, True}
     assert all(each.host_mib <= mib for mib, each in plans.items() if each.fits)
-    assert "smaller quant" in plans[150].refusal.remedy
+    assert "no smaller quant" in plans[120].refusal.remedy
 
 
 @pytest.mark.parametrize(
@@ -84,12 +87,22 @@ def test_more_memory_never_turns_a_fit_into_a_refusal(graph):
         ({"max_batch": 8, "chunk_size": 4}, "raise --chunk-size to 8"),
         ({"isa": "avx2"}, "cannot run the avx2 kernels: use --isa portable"),
         ({"threads": 0}, "threads cannot be 0"),
+        ({"ram_limit": "16"}, "ram_limit cannot be '16': it should be a size with its unit"),
+        ({"gpus": "0;1"}, "a list of indexes or UUIDs"),
+        ({"gpus": 0}, "has no GPU 0: leave out --gpus"),
         ({"contxt": 1}, "did you mean context"),
     ],
 )
 def test_settings_that_cannot_hold_are_explained(graph, settings, message):
     with pytest.raises(MoeboxError, match=message):
         plan_model(graph, MACHINE, Profile("old", ("portable",)), parse_settings(settings))
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("16GiB", 16 << 30), ("16GB", 16 * 10**9), ("16g", 16 << 30), (" 1.5 mib", 3 << 19)]
+)
+def test_a_size_is_read_in_its_own_unit(text, size):
+    assert parse_size(text) == size
 
 
 def test_buffers_in_use_together_never_overlap(graph):
