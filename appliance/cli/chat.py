@@ -4,7 +4,7 @@ import io
 import json
 import os
 import sys
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +19,7 @@ from appliance.cli.options import read_text, with_settings
 from engine.errors import MoeboxError
 from engine.settings import Settings, flag_name
 
-TEMPERATURE, TOP_P = 0.6, 0.95
+SAMPLING = {"temperature": 0.6, "top_p": 0.95}  # unless the model's settings have their own
 
 # A model's text must not drive the terminal: these are the C0 and C1 controls, and the overrides of text direction.
 _CONTROLS = {*range(0x20), *range(0x7F, 0xA0), *range(0x202A, 0x202F), *range(0x2066, 0x206A)} - {*b"\n\t"}
@@ -38,12 +38,17 @@ class Ending:
         return (
             f"[read {self.prompt_tokens} tokens at {self.prefill_tps:.1f} tokens/s, "
             f"wrote {self.completion_tokens} at {self.decode_tps:.1f} tokens/s"
-            f"{', and the context is full' if self.finish_reason == 'length' else ''}]"
+            f"{', and stopped at the token limit' if self.finish_reason == 'length' else ''}]"
         )
 
 
+@dataclass(frozen=True)
+class Thought:
+    text: str
+
+
 Messages = list[dict[str, str]]
-Pieces = Generator[str | Ending, None, None]  # closing it cancels the reply
+Pieces = Generator[str | Thought | Ending, None, None]  # closing it cancels the reply
 Answer = Callable[[Messages], Pieces]
 
 
@@ -70,15 +75,19 @@ def _through_daemon(name: str, settings: Settings) -> Iterator[Answer]:
         remedy = "give it to `moebox start`, or chat with the model's file"
         raise MoeboxError(f"{given[0]} cannot change a model that the daemon runs", remedy)
     client = Client.from_environment()
-    client.request("GET", model_route(name))  # an unknown name is refused before anything is typed
+    model = client.request("GET", model_route(name))  # an unknown name is refused before anything is typed
 
     def answer(messages: Messages) -> Pieces:
-        body = {"model": name, "messages": messages, "temperature": TEMPERATURE, "top_p": TOP_P}
+        body = {"model": name, "messages": messages, **_sampling(model["settings"])}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         with client.stream("POST", "/v1/chat/completions", body) as response:
             yield from _read_stream(response.iter_lines())
 
     yield answer
+
+
+def _sampling(settings: Mapping[str, object]) -> dict[str, float]:
+    return {name: value for name, value in SAMPLING.items() if settings.get(name) is None}
 
 
 def _read_stream(lines: Iterator[str]) -> Pieces:
@@ -89,7 +98,8 @@ def _read_stream(lines: Iterator[str]) -> Pieces:
             raise MoeboxError(cause, remedy)
         for choice in chunk["choices"]:
             reason = choice["finish_reason"]
-            yield choice["delta"].get("content", "")
+            delta = choice["delta"]
+            yield Thought(delta["reasoning_content"]) if "reasoning_content" in delta else delta.get("content", "")
         if usage := chunk.get("usage"):
             prefill_tps, decode_tps = chunk["timings"]["prefill_tps"], chunk["timings"]["decode_tps"]
             yield Ending(reason, usage["prompt_tokens"], prefill_tps, usage["completion_tokens"], decode_tps)
@@ -101,24 +111,25 @@ def _read_stream(lines: Iterator[str]) -> Pieces:
 def _by_itself(argument: str, settings: Settings) -> Iterator[Answer]:
     # Imported here, so that a chat through the daemon starts at once.
     from appliance.cli.local import plan_here, resolve_model
-    from engine.scheduler.request import Outcome
-    from engine.scheduler.sampler import Sampling
     from engine.server.loading import load_model
-    from engine.server.reply import Chat, Query
+    from engine.server.query import End, Query
     from engine.server.service import Service
+    from engine.text.dialect import Chat
+    from engine.text.replies.pieces import Reasoning, Text
 
     def answer(messages: Messages) -> Pieces:
-        query = Query(Chat(messages), None, Sampling(TEMPERATURE, top_p=TOP_P), stops=(), stream=True)
+        query = Query(Chat(messages), sampling=_sampling(settings.model_dump()), stream=True)
         with closing(service.ask(query, disconnected=lambda: False)) as reply:
-            for event in reply:
-                if isinstance(event, str):
-                    yield event
-                elif isinstance(event, Outcome):
-                    if event.error:
-                        raise event.error
-                    yield Ending(
-                        event.reason, event.prompt_tokens, event.prefill_tps, event.completion_tokens, event.decode_tps
-                    )
+            for _, piece, _ in chain.from_iterable(reply):
+                match piece:
+                    case Text(text):
+                        yield text
+                    case Reasoning(text):
+                        yield Thought(text)
+                    case End(reason, done):
+                        yield Ending(
+                            reason, done.prompt_tokens, done.prefill_tps, done.completion_tokens, done.decode_tps
+                        )
 
     path = resolve_model(argument)
     *_, plan = plan_here(path, settings)
@@ -168,13 +179,18 @@ def _require_text(line: str) -> str:
 
 def _print_reply(pieces: Pieces) -> str:
     """Returns the text, as far as it came."""
-    reply, note = "", "[stopped]"
+    reply, note, thinking = "", "[stopped]", False
     try:
         with suppress(KeyboardInterrupt), closing(pieces):
             for piece in pieces:
                 if isinstance(piece, Ending):
                     note = str(piece)
-                else:
+                elif isinstance(piece, Thought):
+                    thinking = True
+                    typer.secho(piece.text.translate(_HARMLESS), dim=True, nl=False, err=True)
+                elif piece:
+                    if thinking and not reply:
+                        print("\n", file=sys.stderr)
                     reply += piece
                     print(piece.translate(_HARMLESS), end="", flush=True)
     finally:

@@ -16,7 +16,7 @@ from appliance.services import Services
 from appliance.views import ModelView
 from appliance.web.streams import UNBUFFERED, client_socket
 from appliance.workers.call import BROKEN, WorkerCall
-from engine.server.errors import ApiError, error_body
+from engine.server.errors import ApiError, error_event
 
 MAX_RELAYS = 384  # for all models together; each holds a thread
 READ_BYTES = 1 << 16
@@ -105,14 +105,7 @@ def _events(name: str, path: str, reply: HTTPResponse) -> Iterator[bytes]:
             events, end, pending = (pending + data).rpartition(END_OF_EVENT)
             yield events + end
     except BROKEN:
-        yield _error_event(path, _worker_lost(name)) + END_OF_EVENT
-
-
-def _error_event(path: str, error: ApiError) -> bytes:
-    body = error_body(path, error.status, str(error), error.code)
-    if path == "/v1/responses":  # its event has these fields, and the SDK raises only on seeing `error`
-        body |= {"type": "error", "code": error.code, "message": str(error), "param": None}
-    return (b"event: error\n" if "type" in body else b"") + b"data: " + json.dumps(body).encode()
+        yield error_event(path, _worker_lost(name))
 
 
 def _worker_lost(name: str) -> ApiError:

@@ -3,8 +3,8 @@
 from flask import Flask, Response, jsonify, request
 from werkzeug.exceptions import HTTPException
 
-from engine.server import openai
-from engine.server.errors import ApiError, openai_error
+from engine.server.errors import ApiError, error_body
+from engine.server.protocols.routes import PROTOCOLS, routes
 from engine.server.service import REPORT, Service
 from engine.server.spec import MAX_BODY_BYTES
 from engine.units import format_bytes
@@ -13,7 +13,7 @@ from engine.units import format_bytes
 def create_app(service: Service) -> Flask:
     app = Flask(__name__, static_folder=None)
     app.config["MAX_CONTENT_LENGTH"] = MAX_BODY_BYTES
-    app.register_blueprint(openai.routes(service))
+    app.register_blueprint(routes(service))
     app.register_error_handler(ApiError, _refuse)
     app.register_error_handler(HTTPException, _refuse_http)
 
@@ -26,7 +26,7 @@ def create_app(service: Service) -> Flask:
 
 
 def _refuse(error: ApiError) -> Response:
-    response = jsonify(openai_error(error.status, str(error), error.code, error.param))
+    response = jsonify(error_body(request.path, error.status, str(error), error.code, error.param))
     response.status_code = error.status
     if error.status in (429, 503):
         response.headers["Retry-After"] = "1"
@@ -41,7 +41,7 @@ def _refuse_http(error: HTTPException) -> Response:
         cause = f"the request is larger than {format_bytes(MAX_BODY_BYTES)}"
         return _refuse(ApiError(status, "request_too_large", cause, "send a shorter one"))
     cause = f"{request.method} {request.path:.80} got {status} {error.name}"
-    remedy = REPORT if status >= 500 else "use GET /v1/models, POST /v1/chat/completions or POST /v1/completions"
+    remedy = REPORT if status >= 500 else f"use GET /v1/models, or POST to one of {', '.join(PROTOCOLS)}"
     response = _refuse(ApiError(status, error.name.lower().replace(" ", "_"), cause, remedy))
     response.headers.extend((name, value) for name, value in error.get_headers() if name == "Allow")
     return response

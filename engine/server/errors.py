@@ -1,6 +1,10 @@
 """Errors of the inference API."""
 
+import json
+
 from engine.errors import MoeboxError
+
+CONTEXT_EXCEEDED = "context_length_exceeded"
 
 
 class ApiError(MoeboxError):
@@ -36,5 +40,15 @@ def anthropic_error(status: int, message: str) -> dict[str, object]:
 def error_body(path: str, status: int, message: str, code: str | None, param: str | None = None) -> dict[str, object]:
     """The body of an error, in the form of the protocol that `path` belongs to."""
     if f"{path}/".startswith("/v1/messages/"):
-        return anthropic_error(status, message)
+        # Anthropic's words, by which its clients know this error.
+        return anthropic_error(status, f"prompt is too long: {message}" if code == CONTEXT_EXCEEDED else message)
     return openai_error(status, message, code, param)
+
+
+def error_event(path: str, error: ApiError, sequence_number: int = 0) -> bytes:
+    """The server-sent event with which a stream from `path` fails."""
+    body = error_body(path, error.status, str(error), error.code, error.param)
+    if path == "/v1/responses":
+        body |= {"type": "error", "code": error.code, "message": str(error), "sequence_number": sequence_number}
+    name = "event: error\n" if "type" in body else ""
+    return f"{name}data: {json.dumps(body)}\n\n".encode()

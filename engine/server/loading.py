@@ -7,6 +7,7 @@ from engine.families import build_graph
 from engine.modelfile.mapping import Progress
 from engine.modelfile.model import open_model
 from engine.planner.plan import Plan
+from engine.scheduler.defaults import model_sampling
 from engine.server.service import Loaded
 from engine.settings import Settings
 from engine.text.template import ChatTemplate
@@ -19,5 +20,6 @@ def load_model(path: Path, plan: Plan, settings: Settings, progress: Progress) -
     graph = build_graph(model)
     tokenizer = Tokenizer(model.metadata)
     template = ChatTemplate(model.metadata, settings.chat_template)
+    sampling = model_sampling(model.metadata, settings)
     backend = CpuBackend(model, graph, plan, progress)
-    return Loaded(backend, tokenizer, template, backend.degraded)
+    return Loaded(backend, tokenizer, template, backend.degraded, settings, sampling)

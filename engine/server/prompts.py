@@ -1,24 +1,49 @@
-"""From a prompt in any form to tokens."""
+"""From a prompt in any form to tokens, and to what is known of the reply before it begins."""
+
+from dataclasses import dataclass, field
 
 from engine.errors import MoeboxError
 from engine.scheduler.request import ContextError
-from engine.server.reply import Chat, Prompt
-from engine.text.template import ChatTemplate
+from engine.server.query import Prompt
+from engine.text.dialect import Chat, Dialect
+from engine.text.replies import markers_of
+from engine.text.replies.constraint import reply_grammar
+from engine.text.replies.parser import Expected
 from engine.text.tokenizer import Tokenizer
 
 SLICE_CHARS = 1 << 18
 MAX_CHARS_A_TOKEN = 32  # prose has about 4; a run of spaces can have hundreds
 
 
-def encode_prompt(prompt: Prompt, tokenizer: Tokenizer, template: ChatTemplate, context: int) -> list[int]:
+@dataclass(frozen=True)
+class Prepared:
+    tokens: list[int]
+    prefix: bytes  # what to drop from the start of the reply
+    expected: Expected = field(default_factory=Expected)
+    controls: dict[str, int] = field(default_factory=dict)  # the reply's markers that are control tokens
+    grammar: str | None = None
+
+
+def prepare(prompt: Prompt, tokenizer: Tokenizer, dialect: Dialect, context: int) -> Prepared:
+    if not isinstance(prompt, Chat):
+        tokens = _encode(prompt, tokenizer, context, add_special=True)
+        return Prepared(tokens, tokenizer.reply_prefix(tokens, chat=False))
+    text, expected = dialect.write(prompt)
+    tokens = _encode(text, tokenizer, context, add_special=False)
+    spelled = {marker: tokenizer.encode(marker, add_special=False) for marker in markers_of(expected)}
+    controls = {marker: ids[0] for marker, ids in spelled.items() if len(ids) == 1 and not tokenizer.token_bytes(*ids)}
+    grammar = reply_grammar(expected, controls, prompt.required, prompt.schema)
+    return Prepared(tokens, tokenizer.reply_prefix(tokens, chat=not prompt.prefill), expected, controls, grammar)
+
+
+def _encode(prompt: str | list[int], tokenizer: Tokenizer, context: int, *, add_special: bool) -> list[int]:
     if isinstance(prompt, list):
         tokens = prompt
         if tokens and max(tokens) >= tokenizer.size:
             raise MoeboxError(f"the prompt holds token {max(tokens)}", f"use tokens below {tokenizer.size}")
     else:
-        text = template.render(prompt.messages) if isinstance(prompt, Chat) else prompt
-        _refuse_huge(text, tokenizer, context)
-        tokens = tokenizer.encode(text, add_special=not isinstance(prompt, Chat))
+        _refuse_huge(prompt, tokenizer, context)
+        tokens = tokenizer.encode(prompt, add_special=add_special)
     if not tokens:
         raise MoeboxError("the prompt is empty", "send some text to continue")
     return tokens

@@ -1,101 +1,89 @@
-"""The one request and the one stream of events that every protocol is an adapter over."""
+"""Carries events from the engine's thread to a request's, through a queue that never makes the engine wait."""
 
+import itertools
 import logging
 import queue
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator
 
-from engine.scheduler.request import Listener, Outcome
-from engine.scheduler.sampler import Logprobs, Sampling
-from engine.text.stream import TextStream
-from engine.text.tokenizer import Tokenizer
+from engine.scheduler.request import Outcome
+from engine.server.errors import ApiError
+from engine.server.query import End, Event, Query
+from engine.text.replies.pieces import Reasoning, Text
 
 HEARTBEAT_SECONDS = 2.0
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Chat:
-    messages: list[dict[str, Any]]  # as a chat template takes them
-
-
-Prompt = Chat | str | list[int]
-
-
-@dataclass(frozen=True)
-class Query:
-    prompt: Prompt
-    max_tokens: int | None
-    sampling: Sampling
-    stops: Sequence[str]
-    stream: bool
-
-
-class Heartbeat:
-    """Nothing has happened for a while."""
-
-
-Event = str | Heartbeat | Outcome
-
-
-class Reply(Listener):
-    """Carries text from the engine's thread to a request's thread, through a queue that never makes the engine wait.
-
-    Text is made on the engine's side, so that a stop string costs no further step, and so that a reply that is not
-    streamed wakes no thread until it ends: every wake takes a core from the kernels.
-    """
-
-    def __init__(self, query: Query, prompt: list[int], tokenizer: Tokenizer, disconnected: Callable[[], bool]) -> None:
-        self._token_bytes = tokenizer.token_bytes
-        self._prefix = tokenizer.reply_prefix(prompt, chat=isinstance(query.prompt, Chat))
-        self._text = TextStream(query.stops)
+class Reply:
+    def __init__(self, query: Query, prompt_tokens: int, disconnected: Callable[[], bool]) -> None:
+        self.query = query
+        self.prompt_tokens = prompt_tokens
+        self.ends: dict[int, End] = {}  # by choice
         self._disconnected = disconnected
-        self._events: queue.SimpleQueue[str | Outcome] = queue.SimpleQueue()
-        self._held: list[str] = []
-        self._emit: Callable[[str], None] = self._events.put if query.stream else self._held.append
-        self._outcome: Outcome | None = None
+        self._queue: queue.SimpleQueue[list[Event]] = queue.SimpleQueue()
+        self.send = self._queue.put
         self._closed = False
 
     def gone(self) -> bool:
         return self._closed or self._disconnected()
 
-    def hear(self, token: int, logprobs: Logprobs | None = None) -> bool:
-        if data := self._token_bytes(token):
-            data, self._prefix = data.removeprefix(self._prefix), b""
-        if text := self._text.push(data):
-            self._emit(text)
-        return self._text.stopped
-
-    def end(self, outcome: Outcome) -> None:
-        self._outcome = outcome
-        if text := "".join(self._held) + self._text.flush():
-            self._events.put(text)
-        self._events.put(outcome)
-
-    def __iter__(self) -> Iterator[Event]:
-        """Pieces of text and heartbeats, and last the Outcome."""
-        event: Event | None = None
-        while not isinstance(event, Outcome):
+    def __iter__(self) -> Iterator[list[Event]]:
+        """Events as they come, and an empty list after each while of silence. Raises an ApiError if a choice fails."""
+        while len(self.ends) < self.query.choices:
             try:
-                event = self._events.get(timeout=HEARTBEAT_SECONDS)
+                events = self._queue.get(timeout=HEARTBEAT_SECONDS)
             except queue.Empty:
-                event = Heartbeat()
-            yield event
+                yield []
+                continue
+            if isinstance(end := events[-1].piece, End):
+                self.ends[events[-1].choice] = end
+                if error := _failure(end.outcome):
+                    yield events[:-1]
+                    raise error
+            yield events
+
+    def whole(self) -> list[list[Event]]:
+        """Waits for every choice, and gives each one's events but the End, with runs of text or reasoning joined."""
+        choices: list[list[Event]] = [[] for _ in range(self.query.choices)]
+        for event in itertools.chain.from_iterable(self):
+            choices[event.choice].append(event)
+        return [list(_joined(events[:-1])) for events in choices]
+
+    def cancel(self) -> None:
+        self._closed = True
 
     def close(self) -> None:
         """Cancels the request if it has not ended, and logs it."""
-        self._closed = True
-        outcome = self._outcome
-        if outcome is None or outcome.reason == "cancelled":
+        self.cancel()
+        outcomes = [end.outcome for end in self.ends.values() if end.outcome.reason != "cancelled"]
+        if errors := [outcome.error for outcome in outcomes if outcome.error]:
+            log.info("a request failed: %s", errors[0])
+        elif len(outcomes) < self.query.choices:
             log.info("a client left, and its request was cancelled")
-        elif outcome.error:
-            log.info("a request failed: %s", outcome.error)
         else:
-            log.info(
-                "read %d tokens at %.1f tokens/s and wrote %d at %.1f tokens/s (%s)",
-                *(outcome.prompt_tokens, outcome.prefill_tps),
-                *(outcome.completion_tokens, outcome.decode_tps),
-                outcome.reason,
-            )
+            for outcome in outcomes:
+                log.info(
+                    "read %d tokens (%d cached) at %.1f tokens/s and wrote %d at %.1f tokens/s (%s)",
+                    *(outcome.prompt_tokens, outcome.cached_tokens, outcome.prefill_tps),
+                    *(outcome.completion_tokens, outcome.decode_tps),
+                    outcome.reason,
+                )
+
+
+def _joined(events: list[Event]) -> Iterator[Event]:
+    for kind, group in itertools.groupby(events, lambda event: type(event.piece)):
+        run = list(group)
+        if kind is Text or kind is Reasoning:
+            text = "".join(event.piece.text for event in run if isinstance(event.piece, Text | Reasoning))
+            run = [Event(run[0].choice, kind(text), [score for event in run for score in event.scores])]
+        yield from run
+
+
+def _failure(outcome: Outcome) -> ApiError | None:
+    if outcome.reason == "cancelled":
+        return ApiError(499, "cancelled", "the client closed its connection", "keep it open until the reply ends")
+    error = outcome.error
+    if error is None or isinstance(error, ApiError):
+        return error
+    return ApiError(500, "generation_failed", error.cause, error.remedy)

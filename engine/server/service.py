@@ -4,8 +4,10 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from importlib.metadata import version
 from typing import Self
 
@@ -15,10 +17,16 @@ from engine.modelfile.mapping import Progress
 from engine.planner.plan import Plan
 from engine.scheduler.generator import Generator
 from engine.scheduler.request import ContextError, QueueFullError, Request
-from engine.server.errors import ApiError
-from engine.server.prompts import encode_prompt
-from engine.server.reply import Query, Reply
+from engine.scheduler.sampler import Sampling
+from engine.server.choice import Choice
+from engine.server.errors import CONTEXT_EXCEEDED, ApiError
+from engine.server.prompts import Prepared, prepare
+from engine.server.query import Prompt, Query
+from engine.server.reply import Reply
 from engine.server.spec import DRAIN_SECONDS, WorkerStatus
+from engine.settings import Settings
+from engine.text.dialect import Dialect, ToolsError
+from engine.text.grammar import Grammars
 from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer
 
@@ -34,6 +42,53 @@ class Loaded:
     tokenizer: Tokenizer
     template: ChatTemplate
     degraded: tuple[str, ...] = ()
+    settings: Settings = field(default_factory=Settings)
+    sampling: Sampling = field(default_factory=Sampling)  # for what a request leaves out
+
+    @cached_property
+    def dialect(self) -> Dialect:
+        return Dialect(self.template, self.settings.reasoning)
+
+    @cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self.tokenizer)
+
+
+def _requests(query: Query, prepared: Prepared, loaded: Loaded, reply: Reply) -> Iterator[Request]:
+    """One for each choice."""
+    sampling, size = replace(loaded.sampling, **query.sampling), loaded.tokenizer.size
+    if (token := max(sampling.logit_bias, default=0)) >= size:
+        raise ApiError(
+            400, "invalid_value", f"logit_bias holds token {token}", f"use tokens below {size}", "logit_bias"
+        )
+    try:
+        grammar = loaded.grammars.lark(prepared.grammar) if prepared.grammar else None
+    except MoeboxError as error:
+        raise ApiError(400, "invalid_schema", error.cause, error.remedy) from error
+    for index in range(query.choices):
+        yield Request(
+            prepared.tokens,
+            query.max_tokens or loaded.settings.max_new_tokens,
+            sampling if sampling.seed is None else replace(sampling, seed=sampling.seed + index),
+            Choice(index, query, prepared, loaded.tokenizer, reply.send, reply.gone),
+            query.logprobs,
+            grammar.copy() if grammar else None,
+        )
+
+
+@contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except ApiError:
+        raise
+    except QueueFullError as error:
+        raise ApiError(429, "queue_full", error.cause, error.remedy) from error
+    except ToolsError as error:
+        raise ApiError(400, "unsupported_parameter", error.cause, error.remedy, "tools") from error
+    except MoeboxError as error:
+        code = CONTEXT_EXCEEDED if isinstance(error, ContextError) else "invalid_prompt"
+        raise ApiError(400, code, error.cause, error.remedy) from error
 
 
 def _stopping() -> ApiError:
@@ -85,23 +140,27 @@ class Service:
             raise ApiError(503, "model_loading", "the model is still loading", "try again once /health answers 200")
         return self._serving
 
+    def count_tokens(self, prompt: Prompt) -> int:
+        loaded, _ = self.require_ready()
+        with _refusals():
+            return len(prepare(prompt, loaded.tokenizer, loaded.dialect, self.plan.context).tokens)
+
     def ask(self, query: Query, disconnected: Callable[[], bool]) -> Reply:
         """Queues a request, or raises an ApiError. The caller closes the reply."""
         loaded, generator = self.require_ready()
-        try:
-            tokens = encode_prompt(query.prompt, loaded.tokenizer, loaded.template, self.plan.context)
-            reply = Reply(query, tokens, loaded.tokenizer, disconnected)
+        with _refusals(), ExitStack() as undo:
+            prepared = prepare(query.prompt, loaded.tokenizer, loaded.dialect, self.plan.context)
+            reply = Reply(query, len(prepared.tokens), disconnected)
+            requests = list(_requests(query, prepared, loaded, reply))
+            undo.callback(reply.cancel)  # the queue may have room for only some of the choices
             with self._door:
                 self.require_ready()
-                generator.submit(Request(tokens, query.max_tokens, query.sampling, reply))
-        except ApiError:
-            raise
-        except QueueFullError as error:
-            raise ApiError(429, "queue_full", error.cause, error.remedy) from error
-        except MoeboxError as error:
-            code = "context_length_exceeded" if isinstance(error, ContextError) else "invalid_prompt"
-            raise ApiError(400, code, error.cause, error.remedy) from error
-        self._work.set()
+                for request in requests:
+                    generator.submit(request)
+                    self._work.set()
+            undo.pop_all()
+        for warning in query.warnings:
+            log.warning("%s", warning)
         return reply
 
     def _run(self) -> None:

@@ -63,10 +63,7 @@ class Grammars:
 
     def lark(self, text: str) -> Grammar:
         """llguidance's dialect. A control token is written `<[id]>`; any other special token is just its text."""
-        if len(text) > MAX_GRAMMAR_CHARS:
-            raise MoeboxError(
-                f"the schema has {len(text):,} characters, and the limit is {MAX_GRAMMAR_CHARS:,}", "shorten it"
-            )
+        check_size(len(text))
         grammar = Grammar(LLMatcher(self._vocabulary(), LLMatcher.grammar_from_lark(text), log_level=0, limits=_LIMITS))
         grammar.allowed()  # a grammar that cannot even begin is refused now, and not after the prefill
         return grammar
@@ -75,6 +72,13 @@ class Grammars:
         with self._indexing:
             self._indexed = self._indexed or _index(self._tokenizer)
             return self._indexed
+
+
+def check_size(characters: int) -> None:
+    if characters > MAX_GRAMMAR_CHARS:
+        raise MoeboxError(
+            f"the schema has {characters:,} characters, and the limit is {MAX_GRAMMAR_CHARS:,}", "shorten it"
+        )
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:

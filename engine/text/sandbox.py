@@ -1,13 +1,15 @@
 """The process in which a chat template runs. A template is a stranger's program, so it gets a process to itself.
 
-It is run as a script, given the template's limits. It reads the template, then requests, and answers each request
+It is run as a script, given the template's limits. It reads requests, each a template and its variables, and answers
 with `text` or `error`: one line of JSON each.
 """
 
+import functools
 import json
 import resource
 import signal
 import sys
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -35,9 +37,11 @@ def _tojson(
     value: Any, ensure_ascii: bool = False, indent: int | None = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
+    value = list(value) if isinstance(value, Iterator) else value  # templates written for llama.cpp dump a `map`
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
+@functools.cache
 def _compile(source: str) -> Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
@@ -60,13 +64,12 @@ def _render(template: Template, variables: dict[str, Any], characters: int) -> d
 def main(seconds: float, memory_bytes: int, characters: int) -> None:
     resource.setrlimit(resource.RLIMIT_AS, (memory_bytes, memory_bytes))
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    source, template = json.loads(input()), None
     for request in sys.stdin:  # ends when the parent closes the pipe, or dies
         # The kernel ends the process at the limit, even inside one long call, and even if the parent has died.
         signal.setitimer(signal.ITIMER_REAL, seconds)
         try:
-            template = template or _compile(source)
-            answer = _render(template, json.loads(request), characters)
+            source, variables = json.loads(request)
+            answer = _render(_compile(source), variables, characters)
         except MemoryError:
             answer = {"error": f"it needed more than the limit of {memory_bytes >> 20} MiB of memory"}
         except Exception as error:  # a template can raise anything that Python can

@@ -1,34 +1,34 @@
-"""A reply's bytes, as text that can be sent at once."""
+"""A reply's text, up to its stop string."""
 
-import codecs
 from collections.abc import Sequence
 
 
 class TextStream:
-    """Holds back an unfinished character, and whatever may yet become a stop string.
+    """Holds back whatever may yet become a stop string.
 
-    The text ends before the stop string that is completed first, however the bytes are cut into pushes.
+    The text ends before the stop string that is completed first, however it is cut into pushes.
     """
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self.stopped = False
+        self.stopped = ""  # the stop string, once it has come
         self._stops = [stop for stop in stops if stop]
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
 
-    def push(self, data: bytes) -> str:
+    def push(self, text: str) -> str:
         if self.stopped:
             return ""
-        text = self._held + self._decoder.decode(data)
-        if found := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
-        safe = min((_first_possible_start(text, stop) for stop in self._stops), default=len(text))
+        if not self._stops:
+            return text
+        text = self._held + text
+        if found := [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
+            (_, start, self.stopped), self._held = min(found), ""
+            return text[:start]
+        safe = min(_first_possible_start(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
 
     def flush(self) -> str:
-        """What was held, at the end of the reply. A character that was cut short is dropped."""
+        """What was held, at the end of the reply."""
         held, self._held = self._held, ""
         return held
 

@@ -30,18 +30,21 @@ class ChatTemplate:
 
     def __init__(self, metadata: Metadata, override: str | None) -> None:
         self._name = metadata.source
-        self._source = (override or metadata.text("tokenizer.chat_template", "")).removeprefix("\ufeff")
+        self.source = (override or metadata.text("tokenizer.chat_template", "")).removeprefix("\ufeff")
+        # As in transformers, a file may have a second template, for requests with tools.
+        self.tool_source = self.source if override else metadata.text("tokenizer.chat_template.tool_use", self.source)
         self._defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **_special_tokens(metadata)}
         self._lock = threading.Lock()
         self._sandbox: subprocess.Popen[bytes] | None = None
 
     def render(self, messages: list[dict[str, Any]], **variables: Any) -> str:
-        if not self._source:
+        source = self.tool_source if variables.get("tools") else self.source
+        if not source:
             raise MoeboxError(f"{self._name} has no chat template", "pass one with --chat-template, or use completions")
         # Templates test for a missing key, and would print a null as "None".
         messages = [{key: value for key, value in message.items() if value is not None} for message in messages]
         with self._lock:
-            answer = self._ask(self._defaults | variables | {"messages": messages})
+            answer = self._ask(source, self._defaults | variables | {"messages": messages})
         if "error" in answer:
             raise MoeboxError(f"the chat template failed ({answer['error']})", _REMEDY)
         return answer["text"]
@@ -50,17 +53,16 @@ class ChatTemplate:
         with self._lock:
             self._stop()
 
-    def _ask(self, variables: dict[str, Any]) -> dict[str, str]:
-        lines = [json.dumps(variables)]
+    def _ask(self, source: str, variables: dict[str, Any]) -> dict[str, str]:
+        line = json.dumps([source, variables])
         if self._sandbox is None or self._sandbox.poll() is not None:
             self._stop()
             self._sandbox = _start_sandbox()
-            lines.insert(0, json.dumps(self._source))
         sandbox, reply = self._sandbox, b""
         assert sandbox.stdin and sandbox.stdout
         try:
             with contextlib.suppress(BrokenPipeError):
-                sandbox.stdin.writelines(f"{line}\n".encode() for line in lines)
+                sandbox.stdin.write(f"{line}\n".encode())
                 sandbox.stdin.flush()
                 reply = sandbox.stdout.readline()
         finally:

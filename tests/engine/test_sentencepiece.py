@@ -9,8 +9,11 @@ from sentencepiece import SentencePieceProcessor
 from tokenizers import models, normalizers, pre_tokenizers
 
 from engine.errors import MoeboxError
-from engine.scheduler.sampler import Sampling
-from engine.server.reply import Chat, Query, Reply
+from engine.scheduler.request import Outcome
+from engine.server.choice import Choice
+from engine.server.prompts import Prepared
+from engine.server.query import Query
+from engine.text.dialect import Chat
 from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer
 from tests.support import llamacpp
@@ -128,11 +131,12 @@ def test_a_reply_loses_its_first_space_where_it_begins_a_text(tmp_path, config, 
     metadata, own = converted(tmp_path, **config)
     ours = Tokenizer(metadata)
     tokens = ours.encode("[/INST]" if isinstance(prompt, Chat) else prompt, add_special=True)
-    reply = Reply(Query(prompt, None, Sampling(), (), stream=False), tokens, ours, lambda: False)
+    prepared, events = Prepared(tokens, ours.reply_prefix(tokens, chat=isinstance(prompt, Chat))), []
+    choice = Choice(0, Query(prompt), prepared, ours, events.extend, lambda: False)
     for token in own.encode("the  a", add_bos=True):
-        reply.hear(token)
-    reply.end(None)
-    assert next(iter(reply)) == expected
+        choice.hear(token)
+    choice.end(Outcome("stop", 0, 0, 0, 0, 0))
+    assert "".join(event.piece.text for event in events[:-1]) == expected
 
 
 def test_long_runs(tmp_path):

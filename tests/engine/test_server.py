@@ -1,116 +1,20 @@
 """The API over a real socket, tokenizer and template. The model is a script, so that a test can choose its words."""
 
 import contextlib
-import json
-import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
-import httpx
-import numpy as np
 import openai
 import pytest
 
-from engine.backends.reference.backend import ReferenceBackend
 from engine.errors import MoeboxError
 from engine.scheduler.generator import MAX_WAITING
 from engine.server import prompts, reply, service
 from engine.server.access import require_key, require_local
-from engine.server.app import create_app
-from engine.server.listen import bind_port, http_server
-from engine.server.service import Loaded, Service
 from engine.server.spec import MAX_BODY_BYTES
-from engine.text.template import ChatTemplate
-from engine.text.tokenizer import Tokenizer
 from tests.support.daemon import wait_for
-from tests.support.models import tiny_gguf
-from tests.support.serving import certain, chunks_of, planned, spell
-
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-HELLO = [{"role": "user", "content": "Hello"}]
-NAN = -1
-
-
-class Script:
-    """Says its tokens to whoever asks, and then ends every reply. While `gate` is clear, a step does not return."""
-
-    def __init__(self):
-        self.tokens, self.read, self.steps = iter(()), [], 0
-        self.gate = threading.Event()
-        self.gate.set()
-
-    def run(self, segments):
-        self.steps += 1
-        self.gate.wait()
-        self.read += [token for segment in segments for token in segment.tokens]
-        tokens = [next(self.tokens, 2) for segment in segments if segment.outputs]
-        logits = certain(tokens)
-        logits[np.equal(tokens, NAN)] = np.nan
-        return logits
-
-
-@dataclass
-class Server:
-    service: Service
-    script: Script
-    tokenizer: Tokenizer
-    http: httpx.Client
-    disconnected: list  # for each request so far, the check that its client has left
-
-    def spell(self, text):
-        return spell(self.tokenizer, text)
-
-    def ask(self, path=CHAT, **fields):
-        return self.http.post(path, json=({"messages": HELLO} if path == CHAT else {"prompt": "Hello"}) | fields)
-
-    def answer(self, path=CHAT, **fields):
-        """The text, the finish reason and the usage, streamed or not."""
-        response = self.ask(path, stream_options={"include_usage": True}, **fields)
-        assert response.status_code == 200, response.text
-        chunks = chunks_of(response.iter_lines()) if fields.get("stream") else [response.json()]
-        choices = [choice for chunk in chunks for choice in chunk["choices"]]
-        texts = [c["text"] if "text" in c else c.get("message", c.get("delta")).get("content", "") for c in choices]
-        return "".join(texts), choices[-1]["finish_reason"], chunks[-1]["usage"]
-
-    def send(self, **fields):
-        """A request on a bare socket, which reads nothing."""
-        body = json.dumps({"prompt": "Hello"} | fields).encode()
-        connection = socket.create_connection(("127.0.0.1", self.http.base_url.port))
-        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
-        return connection
-
-
-@contextlib.contextmanager
-def started(*, real=False, guard=None, load=None, **settings):
-    model, graph, plan = planned(tiny_gguf("llama"), **{"context": 256} | settings)
-    script, tokenizer, disconnected = Script(), Tokenizer(model.metadata), []
-    template = ChatTemplate(model.metadata, settings.get("chat_template"))
-    loaded = Loaded(ReferenceBackend(model, graph, plan) if real else script, tokenizer, template)
-
-    class Observed(Service):
-        def ask(self, query, check):
-            accepted = super().ask(query, check)
-            disconnected.append(check)
-            return accepted
-
-    tiny = Observed("tiny", plan, load or (lambda _: loaded))
-    app = create_app(tiny)
-    if guard:
-        guard(app)
-    listener = bind_port("127.0.0.1", 0)
-    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    with (
-        http_server(app, listener, plan.max_batch),
-        tiny,
-        httpx.Client(base_url=url, trust_env=False, verify=False, timeout=60) as http,
-    ):
-        if not load:
-            tiny.wait_until_ready()
-        try:
-            yield Server(tiny, script, tokenizer, http, disconnected)
-        finally:
-            script.gate.set()
+from tests.support.scripted import CHAT, COMPLETIONS, HELLO, NAN, error_of, started
+from tests.support.serving import chunks_of
 
 
 @pytest.fixture(scope="module")
@@ -123,13 +27,6 @@ def shared():
 def server(shared):
     shared.script.__init__()
     return shared
-
-
-def error_of(response, status):
-    assert response.status_code == status, response.text
-    error = response.json()["error"]
-    assert set(error) == {"message", "type", "param", "code"}
-    return error
 
 
 both_ways = pytest.mark.parametrize("stream", [False, True])
@@ -236,14 +133,9 @@ def test_a_stream_without_usage_ends_with_its_timings(server):
     "fields",
     [
         {"tools": [{"type": "function", "function": {"name": "f"}}]},
-        {"tool_choice": "required"},
-        {"n": 2},
-        {"logprobs": True},
-        {"logprobs": 0},
-        {"presence_penalty": 0.5},
-        {"repetition_penalty": 1.1},
-        {"logit_bias": {"5": 10}},
-        {"response_format": {"type": "json_object"}},
+        {"functions": [{"name": "f"}]},
+        {"best_of": 2},
+        {"grammar": "root ::= x"},
         {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]},
         {"prompt": ["one", "two"]},
     ],
@@ -274,6 +166,15 @@ def test_fields_that_change_nothing_are_accepted(server):
         ({"seed": 2**64}, "seed"),
         ({"stop": ["a"] * 17}, "stop"),
         ({"stop": ["a" * 257]}, "stop[0]"),
+        ({"n": 17}, "n"),
+        ({"presence_penalty": 3}, "presence_penalty"),
+        ({"logit_bias": {"512": 1}}, "logit_bias"),
+        ({"logit_bias": {"x": 1}}, "logit_bias.x"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [{"type": "function", "function": {"name": "a b"}}]}, "tools[0].function.name"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
+        ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
         ({"stream": "yes"}, "stream"),
         ({"stream_options": 1}, "stream_options"),
         ({"messages": None}, "messages"),

@@ -8,7 +8,7 @@ const { model, csrf, login } = composer.dataset;
 
 const storageKey = `chat ${location.pathname}`;
 const saved = JSON.parse(sessionStorage.getItem(storageKey)) ?? { turns: [], draft: "" };
-let turns = saved.turns; // each is {role, content, note}
+let turns = saved.turns; // each is {role, content, reasoning, note}
 let streaming = null; // the AbortController of the reply that is arriving
 
 function save() {
@@ -32,11 +32,13 @@ function refreshControls() {
   transcript.ariaBusy = String(streaming !== null);
 }
 
-function draw({ role, content, note }) {
+function draw({ role, content, reasoning, note }) {
   const article = document.getElementById("turn").content.firstElementChild.cloneNode(true);
   article.className = role;
   article.ariaLabel = role === "user" ? "You" : model;
   article.querySelector(".text").textContent = content;
+  article.querySelector(".thinking").hidden = !reasoning;
+  article.querySelector(".thinking p").textContent = reasoning ?? "";
   article.querySelector(".note").textContent = note ?? "";
   return transcript.appendChild(article);
 }
@@ -79,14 +81,24 @@ async function* chunksOf(response) {
 
 // Fills `reply` from the stream. Until the server's own figures come, each chunk of text is counted as a token.
 async function receive(response, reply, article) {
+  const thinking = article.querySelector(".thinking");
   let pieces = 0;
   let firstAt, finish;
   for await (const { choices, usage, timings } of chunksOf(response)) {
-    const text = choices[0]?.delta.content;
+    const { content: text, reasoning_content: thought } = choices[0]?.delta ?? {};
     finish ??= choices[0]?.finish_reason;
+    // The thinking is open while it is all there is to read, and folds when the answer begins.
+    if (thought) {
+      if (!reply.reasoning) Object.assign(thinking, { hidden: false, open: true });
+      reply.reasoning += thought;
+      thinking.querySelector("p").append(thought);
+    }
     if (text) {
+      if (!reply.content) thinking.open = false;
       reply.content += text;
       article.querySelector(".text").append(text);
+    }
+    if (text || thought) {
       firstAt ??= performance.now();
       const seconds = (performance.now() - firstAt) / 1000;
       if (seconds > 0.25) reply.note = `about ${Math.round(pieces / seconds)} tokens/s`;
@@ -103,16 +115,17 @@ async function receive(response, reply, article) {
 
 async function ask(content) {
   const question = { role: "user", content };
-  const reply = { role: "assistant", content: "", note: "" };
+  const reply = { role: "assistant", content: "", reasoning: "", note: "" };
   const history = [...turns, question];
   const articles = [draw(question), draw(reply)];
   articles[1].scrollIntoView({ block: "end" });
   message.value = "";
   report("");
 
+  const written = () => reply.content || reply.reasoning;
   // Also runs when the page is left, since the rest of this function then never does.
   const keep = () => {
-    if (reply.content) turns = [...history, reply];
+    if (written()) turns = [...history, reply];
     else message.value = [content, message.value].filter(Boolean).join("\n");
     save();
   };
@@ -121,7 +134,7 @@ async function ask(content) {
   refreshControls();
   try {
     await receive(await post(history, streaming.signal), reply, articles[1]);
-    if (!reply.content) report("The model ended its reply without writing anything.");
+    if (!written()) report("The model ended its reply without writing anything.");
   } catch (error) {
     const stopped = streaming.signal.aborted;
     if (!stopped) report(`The reply failed: ${error.message}`);
@@ -130,7 +143,7 @@ async function ask(content) {
   }
   removeEventListener("pagehide", keep);
   // A question that got no answer goes back to the composer, so that the roles keep alternating.
-  if (!reply.content) articles.forEach((article) => article.remove());
+  if (!written()) articles.forEach((article) => article.remove());
   keep();
   streaming = null;
   refreshControls();

@@ -1,0 +1,95 @@
+"""One choice of a reply: from the generator's tokens to events."""
+
+import codecs
+import math
+import time
+from collections.abc import Callable
+
+from engine.scheduler.request import Listener, Outcome
+from engine.scheduler.sampler import Logprobs
+from engine.server.prompts import Prepared
+from engine.server.query import End, Event, Query, Score
+from engine.text.replies import parser_for
+from engine.text.replies.parser import State
+from engine.text.replies.pieces import Call, Piece, Text
+from engine.text.stream import TextStream
+from engine.text.tokenizer import Tokenizer
+
+SEND_SECONDS = 0.03  # tokens that come faster than this travel together
+
+
+class Choice(Listener):
+    """Works on the engine's thread, so that a stop string costs no further step, and other threads can sleep.
+
+    Waking one takes a core from the kernels, which costs far more than the work here. So a stream wakes its thread
+    no more often than an eye can follow, and a reply that is not streamed wakes it once.
+    """
+
+    def __init__(
+        self,
+        index: int,
+        query: Query,
+        prepared: Prepared,
+        tokenizer: Tokenizer,
+        send: Callable[[list[Event]], None],
+        gone: Callable[[], bool],
+    ) -> None:
+        self._index, self._send, self._gone = index, send, gone
+        self._token_bytes = tokenizer.token_bytes
+        self._markers = {token: marker.encode() for marker, token in prepared.controls.items()}
+        self._prefix = prepared.prefix
+        self._decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
+        self._parser = parser_for(prepared.expected, prepared.controls, self._take)
+        self._stops = TextStream(query.stops)
+        self._events: list[Event] = []
+        self._scores: list[Score] = []
+        self._due = 0.0 if query.stream else math.inf
+        self._called = False
+        self._reasoning_tokens = 0
+
+    def gone(self) -> bool:
+        return self._gone()
+
+    def hear(self, token: int, logprobs: Logprobs | None = None) -> bool:
+        parser = self._parser
+        if data := self._token_bytes(token):
+            data, self._prefix = data.removeprefix(self._prefix), b""
+        if parser and parser.state is State.REASONING:
+            self._reasoning_tokens += 1
+        if logprobs and data and (not parser or parser.answering):
+            top = [Score(self._token_bytes(other), logprob) for other, logprob in logprobs.top]
+            self._scores.append(Score(data, logprobs.chosen, top))
+        text = self._decode(data or self._markers.get(token, b""))
+        if parser:
+            parser.push(text)
+        else:
+            self._take(Text(text))
+        if self._events and (now := time.monotonic()) >= self._due:
+            self._due = now + SEND_SECONDS
+            self._send(self._events)
+            self._events = []
+        return bool(self._stops.stopped or (parser and parser.done))
+
+    def end(self, outcome: Outcome) -> None:
+        if self._parser:
+            self._parser.finish()
+        self._say(self._stops.flush())
+        stop = self._stops.stopped
+        cut = outcome.reason == "length" and not stop
+        end = End("length" if cut else "calls" if self._called else "stop", outcome, stop, self._reasoning_tokens)
+        self._send([*self._events, Event(self._index, end)])
+
+    def _take(self, piece: Piece) -> None:
+        """Stop strings apply to the answer's text alone."""
+        if isinstance(piece, Text):
+            self._say(self._stops.push(piece.text))
+        elif not self._stops.stopped:
+            self._say(self._stops.flush())
+            self._scores.clear()
+            self._called |= isinstance(piece, Call)
+            self._events.append(Event(self._index, piece))
+
+    def _say(self, text: str) -> None:
+        if text:
+            self._events.append(Event(self._index, Text(text), self._scores))
+            self._scores = []

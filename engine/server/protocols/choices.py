@@ -1,0 +1,102 @@
+"""What OpenAI's chats and completions share: their sampling fields, and replies made of choices."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Annotated, ClassVar, TypeVar
+
+from pydantic import Field
+
+from engine.server.protocols.fields import Body, Fields, Stops
+from engine.server.protocols.writer import Writer, encode
+from engine.server.query import End, Event, Prompt, Query
+from engine.text.replies.pieces import Json
+
+MAX_CHOICES = 16
+MAX_BIASES = 4096
+
+_FINISH_REASONS = {"stop": "stop", "length": "length", "calls": "tool_calls"}
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+
+
+class ChoicesBody(Body):
+    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        "best_of": (1,),
+        "echo": (False,),
+        "suffix": ("",),
+        "typical_p": (1,),
+        "mirostat": (0,),
+        "min_tokens": (0,),
+        "ignore_eos": (False,),
+        "stop_token_ids": ([],),
+        "grammar": ("",),
+        "json_schema": (),
+        "structured_outputs": (),
+    }
+
+    max_tokens: int | None = Field(default=None, ge=1)
+    max_completion_tokens: int | None = Field(default=None, ge=1)
+    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
+    repeat_penalty: float | None = Field(default=None, ge=0.01, le=100)  # llama.cpp's name
+    logit_bias: dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = Field(
+        default={}, max_length=MAX_BIASES
+    )
+    stop: Stops = Field(default=[])
+    stream_options: StreamOptions = StreamOptions()
+
+    def query_of(self, prompt: Prompt, logprobs: int | None, warnings: Sequence[str] = ()) -> Query:
+        sampling = {"repetition_penalty": self.repeat_penalty} if self.repeat_penalty else {}
+        biases = {"logit_bias": {int(token): bias for token, bias in self.logit_bias.items()}}
+        max_tokens = self.max_completion_tokens or self.max_tokens
+        chosen = {**sampling, **self.sampling(), **biases}
+        return Query(prompt, max_tokens, chosen, self.stop, self.stream, self.n, logprobs, warnings)
+
+
+B = TypeVar("B", bound=ChoicesBody)
+
+
+class ChoicesWriter(Writer[B]):
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    @abstractmethod
+    def whole_choice(self, events: list[Event]) -> Json: ...
+
+    def whole(self, choices: list[list[Event]]) -> Json:
+        written = [
+            {"index": index, **self.whole_choice(events), "finish_reason": self._finish_reason(index)}
+            for index, events in enumerate(choices)
+        ]
+        return self._head(self.whole_object) | {"choices": written, "usage": self._usage()} | self.extras()
+
+    def chunk(self, index: int, fields: Json, finish_reason: str | None = None, extras: Json | None = None) -> str:
+        choice = {"index": index, "logprobs": None, **fields, "finish_reason": finish_reason}
+        usage = {"usage": None} if self.body.stream_options.include_usage else {}
+        return f"data: {encode({**self._head(self.chunk_object), 'choices': [choice], **usage, **(extras or {})})}\n\n"
+
+    def last_chunk(self, index: int, fields: Json, end: End) -> str:
+        is_last = len(self.reply.ends) == self.body.n and not self.body.stream_options.include_usage
+        return self.chunk(index, fields, _FINISH_REASONS[end.reason], self.extras() if is_last else None)
+
+    def closing(self) -> str:
+        last = self._head(self.chunk_object) | {"choices": [], "usage": self._usage()} | self.extras()
+        return (f"data: {encode(last)}\n\n" if self.body.stream_options.include_usage else "") + "data: [DONE]\n\n"
+
+    def _finish_reason(self, index: int) -> str:
+        return _FINISH_REASONS[self.reply.ends[index].reason]
+
+    def _head(self, kind: str) -> Json:
+        return {"id": self.id, "object": kind, "created": self.created, "model": self.model}
+
+    def _usage(self) -> Json:
+        prompt, ends = self.reply.prompt_tokens, self.reply.ends.values()
+        completion = sum(end.outcome.completion_tokens for end in ends)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": min(end.outcome.cached_tokens for end in ends)},
+            "completion_tokens_details": {"reasoning_tokens": sum(end.reasoning_tokens for end in ends)},
+        }

@@ -1,0 +1,165 @@
+"""A request for Anthropic's messages."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from engine.server.protocols.fields import (
+    EFFORTS,
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    AskedEffort,
+    Body,
+    Content,
+    Fields,
+    Function,
+    Hosted,
+    Stops,
+    by_type,
+    choose_tools,
+    invalid,
+    part_text,
+    skipped,
+)
+from engine.server.protocols.turns import Turns
+from engine.server.query import Query
+from engine.text.dialect import Chat
+from engine.text.replies.pieces import Json
+
+# Claude Code starts its system prompt with this line, and changes it in every request. No prefix would ever repeat.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
+
+
+class TextBlock(Fields):
+    text: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read(cls, block: object) -> object:
+        return {"text": part_text(block)}
+
+
+class ThinkingBlock(Fields):
+    thinking: str = ""  # a redacted block has none
+
+
+class ToolUse(Fields):
+    id: str
+    name: str
+    input: Json
+
+
+class ToolResult(Fields):
+    tool_use_id: str
+    content: Content = ""
+    is_error: bool = False
+
+
+Block = Annotated[
+    TextBlock | ThinkingBlock | ToolUse | ToolResult,
+    by_type(
+        "text",
+        TextBlock,
+        thinking=ThinkingBlock,
+        redacted_thinking=ThinkingBlock,
+        tool_use=ToolUse,
+        tool_result=ToolResult,
+    ),
+]
+
+
+class Message(Fields):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[
+        list[Block],
+        Field(fail_fast=True),
+        BeforeValidator(lambda content: [{"type": "text", "text": content}] if isinstance(content, str) else content),
+    ]
+
+
+class ClientTool(Function):
+    parameters: Json = Field(alias="input_schema")
+
+
+class ToolChoice(Fields):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class Thinking(Fields):
+    type: Literal["enabled", "adaptive", "disabled"]
+
+
+class Format(Fields):
+    type: Literal["json_schema"]
+    schema_: Json = Field(alias="schema")
+
+
+class OutputConfig(Fields):
+    effort: AskedEffort | None = None
+    format: Format | None = None
+
+
+class CountBody(Body):
+    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {"container": ()}
+
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    system: Content = ""
+    tools: list[Annotated[ClientTool | Hosted, by_type("custom", Hosted, custom=ClientTool)]] = Field(
+        default=[], max_length=MAX_TOOLS
+    )
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: Thinking | None = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: Format | None = None  # the older place of output_config.format
+
+    def chat(self) -> Chat:
+        turns, choice = self._turns(), self.tool_choice
+        offered = (tool.tool() for tool in self.tools if isinstance(tool, ClientTool))
+        mode = "required" if choice.type in ("any", "tool") else choice.type
+        tools, required = choose_tools(offered, mode, choice.name if choice.type == "tool" else None)
+        form = self.output_config.format or self.output_format
+        continued = len(turns) > 1 and turns[-1]["role"] == "assistant" and "tool_calls" not in turns[-1]
+        prefill = turns.pop()["content"] if continued else ""
+        if prefill and (required or form):
+            raise invalid("messages", "with a format or a forced tool, the last one should be the user's")
+        return Chat(
+            turns,
+            tools,
+            required,
+            parallel=not choice.disable_parallel_tool_use,
+            schema=form.schema_ if form else None,
+            think=self.thinking.type != "disabled" if self.thinking else None,
+            effort=EFFORTS.get(self.output_config.effort),
+            prefill=prefill,
+        )
+
+    def _turns(self) -> list[Json]:
+        turns = Turns(_BILLING_HEADER.sub("", self.system))
+        for message in self.messages:
+            for block in message.content:
+                match block:
+                    case TextBlock():
+                        turns.say(message.role, block.text)
+                    case ThinkingBlock():
+                        turns.think(block.thinking)
+                    case ToolUse():
+                        turns.call(block.id, block.name, block.input)
+                    case ToolResult():
+                        turns.result(block.tool_use_id, f"Error: {block.content}" if block.is_error else block.content)
+        return turns.messages("messages")
+
+
+class MessagesBody(CountBody):
+    max_tokens: int = Field(ge=1)
+    stop_sequences: Stops = Field(default=[])
+    mcp_servers: list[Json] = Field(default=[])
+
+    def query(self) -> Query:
+        hosted = [tool.type for tool in self.tools if isinstance(tool, Hosted)] + ["mcp"] * bool(self.mcp_servers)
+        return Query(
+            self.chat(), self.max_tokens, self.sampling(), self.stop_sequences, self.stream, warnings=skipped(hosted)
+        )

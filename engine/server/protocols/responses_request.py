@@ -1,0 +1,167 @@
+"""A request for OpenAI's responses. Nothing is stored, so each one holds the whole conversation."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from engine.server.protocols.fields import (
+    EFFORTS,
+    MAX_ALTERNATIVES,
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    Arguments,
+    AskedEffort,
+    Body,
+    Content,
+    Fields,
+    Hosted,
+    by_type,
+    choose_tools,
+    invalid,
+    skipped,
+    unsupported,
+)
+from engine.server.protocols.responses_tools import Declared, Offer, flat_name, flatten
+from engine.server.protocols.turns import Turns
+from engine.server.query import Query
+from engine.text.dialect import Chat
+from engine.text.replies.pieces import Json
+
+
+class Message(Fields):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Content
+
+
+class Thought(Fields):
+    content: Content = ""
+    summary: Content = ""
+
+
+class FunctionCall(Fields):
+    call_id: str
+    name: str
+    namespace: str | None = None
+    arguments: Arguments = Field(default={})
+
+
+class CustomCall(FunctionCall):
+    input: str
+
+
+class Output(Fields):
+    call_id: str
+    output: Content
+
+
+class MoreTools(Fields):
+    tools: list[Declared] = Field(max_length=MAX_TOOLS)
+
+
+Item = Annotated[
+    Message | Thought | FunctionCall | Output | MoreTools | Hosted,
+    by_type(
+        "message",
+        Hosted,
+        message=Message,
+        reasoning=Thought,
+        function_call=FunctionCall,
+        function_call_output=Output,
+        custom_tool_call=CustomCall,
+        custom_tool_call_output=Output,
+        additional_tools=MoreTools,
+    ),
+]
+
+
+class Format(Fields):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    schema_: Json | None = Field(default=None, alias="schema")
+
+
+class TextOptions(Fields):
+    format: Format = Format()
+
+
+class ReasoningOptions(Fields):
+    effort: AskedEffort | None = None
+
+
+class ResponsesBody(Body):
+    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        "previous_response_id": (),
+        "conversation": (),
+        "prompt": (),
+        "background": (False,),
+        "truncation": ("disabled",),
+    }
+
+    input: Annotated[
+        list[Item],
+        Field(max_length=MAX_MESSAGES, fail_fast=True),
+        BeforeValidator(lambda given: [{"role": "user", "content": given}] if isinstance(given, str) else given),
+    ]
+    instructions: str = ""
+    max_output_tokens: int | None = Field(default=None, ge=1)
+    tools: list[Declared] = Field(default=[], max_length=MAX_TOOLS)
+    tool_choice: str | Json = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    include: list[str] = Field(default=[])
+    top_logprobs: int = Field(default=0, ge=0, le=MAX_ALTERNATIVES)
+
+    @field_validator("tool_choice", mode="plain")
+    @classmethod
+    def _check_choice(cls, choice: object) -> object:
+        match choice:
+            case "none" | "auto" | "required" | {"type": "function" | "custom", "name": str()}:
+                return choice
+        raise ValueError('it should be "none", "auto", "required" or {"type": "function", "name": ...}')
+
+    @cached_property
+    def offered(self) -> list[Offer | Hosted]:
+        more = [tool for item in self.input if isinstance(item, MoreTools) for tool in item.tools]
+        return list(flatten([*self.tools, *more]))
+
+    def query(self) -> Query:
+        choice, form, effort = self.tool_choice, self.text.format, self.reasoning.effort
+        mode, name = (choice, None) if isinstance(choice, str) else ("required", choice["name"])
+        if form.type == "json_schema" and form.schema_ is None:
+            raise invalid("text.format", "it should have a schema")
+        chat = Chat(
+            self._turns(),
+            *choose_tools((each.tool for each in self.offered if isinstance(each, Offer)), mode, name),
+            parallel=self.parallel_tool_calls,
+            schema={"json_schema": form.schema_, "json_object": {"type": "object"}}.get(form.type),
+            think=None if effort is None else effort != "none",
+            effort=EFFORTS.get(effort),
+        )
+        scored = self.top_logprobs or "message.output_text.logprobs" in self.include
+        return Query(
+            chat,
+            self.max_output_tokens,
+            self.sampling(),
+            stream=self.stream,
+            logprobs=self.top_logprobs if scored else None,
+            warnings=skipped(each.type for each in (*self.offered, *self.input) if isinstance(each, Hosted)),
+        )
+
+    def _turns(self) -> list[Json]:
+        turns = Turns(self.instructions)
+        for item in self.input:
+            match item:
+                case Message():
+                    turns.say("system" if item.role == "developer" else item.role, item.content)
+                case Thought():
+                    turns.think(item.content or item.summary)
+                case FunctionCall():
+                    arguments = {"input": item.input} if isinstance(item, CustomCall) else item.arguments
+                    turns.call(item.call_id, flat_name(item.namespace, item.name), arguments)
+                case Output():
+                    turns.result(item.call_id, item.output)
+                case Hosted() if not item.type.endswith("_call"):  # which is the record of a hosted tool's use
+                    raise unsupported(f"input of type {item.type!r:.60}", "send the items themselves", "input")
+        return turns.messages("input")

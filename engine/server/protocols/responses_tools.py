@@ -1,0 +1,67 @@
+"""The tools of OpenAI's responses. A model knows only functions, so the other kinds are shown to it as functions."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated
+
+from pydantic import Field
+
+from engine.server.protocols.fields import MAX_TOOLS, Fields, Function, Hosted, Name, by_type
+from engine.text.replies.format import Tool
+from engine.text.replies.pieces import Json
+
+
+class Syntax(Fields):
+    definition: str = ""
+
+
+class Custom(Fields):
+    """Takes free text, which becomes a function's one argument."""
+
+    name: Name
+    description: str = ""
+    format: Syntax = Syntax()
+
+    def tool(self) -> Tool:
+        grammar = f", in this grammar:\n{self.format.definition}" if self.format.definition else ""
+        text = {"type": "string", "description": f"The tool's whole input as plain text{grammar}"}
+        schema = {"type": "object", "properties": {"input": text}, "required": ["input"], "additionalProperties": False}
+        return Tool(self.name, self.description, schema)
+
+
+class Namespace(Fields):
+    name: Name
+    tools: list[
+        Annotated[Function | Custom | Hosted, by_type("function", Hosted, function=Function, custom=Custom)]
+    ] = Field(max_length=MAX_TOOLS)
+
+
+Declared = Annotated[
+    Function | Custom | Namespace | Hosted,
+    by_type("function", Hosted, function=Function, custom=Custom, namespace=Namespace),
+]
+
+
+@dataclass(frozen=True)
+class Offer:
+    tool: Tool  # as the model sees it
+    declared: Function | Custom
+    namespace: str | None
+
+    def echo(self) -> Json:
+        """For the reply's list of tools."""
+        return {"type": "function", **vars(self.tool)}
+
+
+def flat_name(namespace: str | None, name: str) -> str:
+    return f"{namespace.rstrip('_')}__{name}" if namespace else name
+
+
+def flatten(tools: Sequence[Declared], namespace: str | None = None) -> Iterator[Offer | Hosted]:
+    for each in tools:
+        if isinstance(each, Namespace):
+            yield from flatten(each.tools, each.name)
+        elif isinstance(each, Hosted):
+            yield each
+        else:
+            yield Offer(replace(each.tool(), name=flat_name(namespace, each.name)), each, namespace)

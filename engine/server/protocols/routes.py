@@ -1,0 +1,80 @@
+"""The routes under /v1."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from flask import Blueprint, Response, request
+
+from engine.server.errors import ApiError
+from engine.server.listen import client_disconnected
+from engine.server.protocols.chat import ChatWriter
+from engine.server.protocols.completions import CompletionWriter
+from engine.server.protocols.messages import MessagesWriter
+from engine.server.protocols.messages_request import CountBody
+from engine.server.protocols.responses import ResponsesWriter
+from engine.server.protocols.writer import Writer, encode
+from engine.server.reply import Reply
+from engine.server.service import Service
+from engine.text.replies.pieces import Json
+
+PROTOCOLS: dict[str, type[Writer[Any]]] = {
+    "/v1/chat/completions": ChatWriter,
+    "/v1/completions": CompletionWriter,
+    "/v1/responses": ResponsesWriter,
+    "/v1/messages": MessagesWriter,
+}
+STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # the latter is for nginx
+
+
+def routes(service: Service) -> Blueprint:
+    blueprint = Blueprint("protocols", __name__)
+    card = {"id": service.name, "object": "model", "created": service.created, "owned_by": "moebox"}
+
+    @blueprint.get("/v1/models")
+    def models() -> Json:
+        return {"object": "list", "data": [card]}
+
+    @blueprint.get("/v1/models/<path:name>")
+    def model(name: str) -> Json:
+        _require_model(service, name)
+        return card
+
+    @blueprint.post("/v1/messages/count_tokens")
+    def count_tokens() -> Json:
+        body = CountBody.parse(request.get_data(cache=False))
+        _require_model(service, body.model)
+        return {"input_tokens": service.count_tokens(body.chat())}
+
+    for path, writer in PROTOCOLS.items():
+        blueprint.add_url_rule(path, path, partial(_answer, service, writer), methods=["POST"])
+    return blueprint
+
+
+def _require_model(service: Service, name: str | None) -> None:
+    if name and name != service.name:
+        raise ApiError(404, "model_not_found", f"there is no model {name!r:.80}", f"ask for {service.name!r}", "model")
+
+
+def _answer(service: Service, protocol: type[Writer[Any]]) -> Response:
+    body = protocol.reads.parse(request.get_data(cache=False))
+    _require_model(service, body.model)
+    reply = service.ask(body.query(), client_disconnected(request.environ))
+    writer = protocol(body, reply, service.name)
+    if not reply.query.stream:
+        with closing(reply):
+            return Response(encode(writer.whole(reply.whole())), mimetype="application/json")
+    response = Response(_stream(reply, writer, request.path), mimetype="text/event-stream", headers=STREAM_HEADERS)
+    response.call_on_close(reply.close)
+    return response
+
+
+def _stream(reply: Reply, writer: Writer[Any], path: str) -> Iterator[bytes]:
+    yield writer.opening().encode()  # sends the headers at once
+    try:
+        for events in reply:
+            yield ("".join(map(writer.event, events)) if events else writer.keep_alive()).encode()
+        yield writer.closing().encode()
+    except ApiError as error:
+        yield writer.failure(path, error)

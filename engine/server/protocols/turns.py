@@ -1,0 +1,50 @@
+"""Gathers a conversation that comes as a flat run of blocks or items into a chat template's messages."""
+
+from dataclasses import dataclass, field
+
+from engine.server.protocols.fields import invalid
+from engine.text.dialect import call_turn
+from engine.text.replies.pieces import Json
+
+
+@dataclass
+class _Turn:
+    role: str
+    texts: list[str] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
+    calls: list[Json] = field(default_factory=list)
+    answers: str | None = None  # the id of a call
+
+    def message(self) -> Json:
+        rest = {"reasoning_content": "\n".join(self.thoughts), "tool_calls": self.calls, "tool_call_id": self.answers}
+        return {"role": self.role, "content": "\n".join(self.texts)} | {key: rest[key] for key in rest if rest[key]}
+
+
+class Turns:
+    """What one role says in a row is one turn, since many templates want the roles to alternate."""
+
+    def __init__(self, system: str) -> None:
+        self._turns = [_Turn("system", [system])] if system else []
+
+    def say(self, role: str, text: str) -> None:
+        self._of(role).texts.append(text)
+
+    def think(self, text: str) -> None:
+        if text:
+            self._of("assistant").thoughts.append(text)
+
+    def call(self, call_id: str, name: str, arguments: Json) -> None:
+        self._of("assistant").calls.append(call_turn(call_id, name, arguments))
+
+    def result(self, call_id: str, text: str) -> None:
+        self._turns.append(_Turn("tool", [text], answers=call_id))
+
+    def messages(self, param: str) -> list[Json]:
+        if not self._turns:
+            raise invalid(param, "it should hold some content")
+        return [turn.message() for turn in self._turns]
+
+    def _of(self, role: str) -> _Turn:
+        if not self._turns or self._turns[-1].role != role:
+            self._turns.append(_Turn(role))
+        return self._turns[-1]

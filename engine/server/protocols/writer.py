@@ -1,0 +1,84 @@
+"""What each protocol must write, and the parts that they share."""
+
+import json
+import secrets
+import time
+from abc import ABC, abstractmethod
+from typing import ClassVar, Generic, TypeVar
+
+from engine.server.errors import ApiError, error_event
+from engine.server.protocols.fields import Body
+from engine.server.query import Event, Score
+from engine.server.reply import Reply
+from engine.text.replies.pieces import Call, Json
+
+B = TypeVar("B", bound=Body)
+
+encode = json.JSONEncoder(separators=(",", ":")).encode  # ASCII only: some clients split lines at U+2028 and its kin
+
+
+class Writer(ABC, Generic[B]):
+    """Writes one reply: `whole`, or as the server-sent events of the other methods."""
+
+    reads: type[B]
+    id_prefix: ClassVar[str]
+
+    def __init__(self, body: B, reply: Reply, model: str) -> None:
+        self.body, self.reply, self.model = body, reply, model
+        self.id, self.created = new_id(self.id_prefix), int(time.time())
+
+    @abstractmethod
+    def whole(self, choices: list[list[Event]]) -> Json: ...
+
+    @abstractmethod
+    def opening(self) -> str: ...
+
+    @abstractmethod
+    def event(self, event: Event) -> str: ...
+
+    @abstractmethod
+    def closing(self) -> str: ...
+
+    def keep_alive(self) -> str:
+        return ": waiting\n\n"
+
+    def failure(self, path: str, error: ApiError) -> bytes:
+        return error_event(path, error)
+
+    def extras(self) -> Json:
+        """Moebox's own fields, once the reply has ended."""
+        outcome = self.reply.ends[0].outcome
+        timings = {
+            "queue_ms": 1000 * outcome.queue_seconds,
+            "prefill_ms": 1000 * outcome.prefill_seconds,
+            "decode_ms": 1000 * outcome.decode_seconds,
+            "prefill_tps": outcome.prefill_tps,
+            "decode_tps": outcome.decode_tps,
+        }
+        warnings = {"warnings": self.reply.query.warnings} if self.reply.query.warnings else {}
+        return {"timings": {name: round(value, 2) for name, value in timings.items()}} | warnings
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def named_event(name: str, /, **fields: object) -> str:
+    return f"event: {name}\ndata: {encode({'type': name} | fields)}\n\n"
+
+
+def arguments_text(call: Call) -> str:
+    return json.dumps(call.arguments, ensure_ascii=False)
+
+
+def token_text(score: Score) -> str:
+    return score.token.decode(errors="replace")
+
+
+def logprob(score: Score) -> Json:
+    """A token's entry in OpenAI's chats and responses."""
+
+    def entry(each: Score) -> Json:
+        return {"token": token_text(each), "logprob": each.logprob, "bytes": list(each.token)}
+
+    return entry(score) | {"top_logprobs": list(map(entry, score.alternatives))}

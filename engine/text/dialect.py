@@ -1,0 +1,172 @@
+"""What a model's chat template can do, and how a conversation must be put to it."""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+from engine.errors import MoeboxError
+from engine.settings import Reasoning
+from engine.text.replies import CALL_FORMATS, THINKING
+from engine.text.replies.format import THINK, CallFormat, Tool
+from engine.text.replies.parser import Expected, State
+from engine.text.replies.pieces import Json
+from engine.text.template import ChatTemplate
+
+Effort = Literal["low", "medium", "high"]
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Json]  # as transformers takes them, so a call's arguments are an object
+    tools: tuple[Tool, ...] = ()
+    required: tuple[Tool, ...] = ()  # the reply must call one of these
+    parallel: bool = True
+    schema: Json | None = None  # what the reply's text must fit
+    think: bool | None = None
+    effort: Effort | None = None
+    prefill: str = ""  # the start of the answer, which the reply continues
+    variables: Json = field(default_factory=dict)  # more for the template
+
+
+class ToolsError(MoeboxError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause, "leave the tools out, or start the model with a --chat-template that has them")
+
+
+def call_turn(call_id: str, name: str, arguments: object) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+# What a template makes of these shows what it can do.
+_TOOL = Tool("probe", "probe_purpose", {"type": "object", "properties": {"key": {"type": "string", "description": ""}}})
+_ASKED = {"role": "user", "content": "probe_question"}
+_CALLED = [
+    _ASKED,
+    {"role": "assistant", "content": "", "tool_calls": [call_turn("1", "probe", {"key": "probe_value"})]},
+    {"role": "tool", "content": "", "tool_call_id": "1"},
+]
+_REMINDED = [{"role": "system", "content": "probe_rule"}, _ASKED, {"role": "system", "content": "probe_reminder"}]
+
+
+class Dialect:
+    """May be used from several threads. The template is probed when a request first depends on the answer."""
+
+    def __init__(self, template: ChatTemplate, reasoning: Reasoning | None) -> None:
+        self._template = template
+        self._think = {"on": True, "off": False}.get(reasoning or "auto")
+        marked = (each for each in THINKING if each.opener in template.source or each.closer in template.source)
+        self._thinking = next(marked, THINK if self._think else None)
+
+    def write(self, chat: Chat) -> tuple[str, Expected]:
+        """The prompt, and what is known of the reply."""
+        messages = chat.messages
+        if chat.tools:
+            self._require_tools()
+        uses_calls = chat.tools or any("tool_calls" in message for message in messages)
+        calls, quoted = (self._call_style if uses_calls else None) or (None, False)
+        if any(message["role"] == "system" for message in messages[1:]) and not self._takes_late_system:
+            messages = _fold_system(messages)
+        think = False if chat.prefill else self._think if chat.think is None else chat.think
+        switches: Json = {} if think is None else {"enable_thinking": think, "thinking": think}
+        if effort := "low" if think is False else chat.effort:
+            switches["reasoning_effort"] = effort
+        prompt = self._render(messages, chat.tools, calls, quoted, switches | chat.variables)
+        prompt, opened, closed = self._set_reasoning(prompt, think)
+        if chat.prefill and self._thinking:
+            prompt += self._thinking.answer
+        tools = {tool.name: tool for tool in chat.tools}
+        state = State.TEXT if chat.prefill else State.REASONING if opened else State.START
+        expected = Expected(self._thinking, state, calls if tools else None, tools, chat.parallel, not closed)
+        return prompt + chat.prefill, expected
+
+    def _set_reasoning(self, prompt: str, think: bool | None) -> tuple[str, bool, bool]:
+        """Also says whether the prompt then ends inside the reasoning, and whether after it."""
+        if not (tags := self._thinking):
+            return prompt, False, False
+        opened = prompt.rstrip().endswith(tags.opener)
+        closed = prompt.rstrip().endswith(tags.closer) and not tags.answer  # there the closer ends any message
+        if think is False and not closed:
+            return prompt + ("" if opened else tags.opener + tags.gap) + tags.closer + 2 * tags.gap, False, True
+        # Only the setting forces it: agents ask every model to think, and one that cannot would never close the tag.
+        if think and self._think and not (opened or closed):
+            return prompt + tags.opener + tags.gap, True, False
+        return prompt, opened, closed
+
+    def _render(
+        self, messages: list[Json], tools: tuple[Tool, ...], calls: CallFormat | None, quoted: bool, variables: Json
+    ) -> str:
+        messages = calls.history(messages) if calls else messages
+        described = [
+            {"type": "function", "function": {"name": t.name, "description": t.description, "parameters": t.parameters}}
+            for t in tools
+        ]
+        messages = list(map(_quote_arguments, messages)) if quoted else messages
+        return self._template.render(messages, **variables, tools=described or None)
+
+    @cached_property
+    def _formats(self) -> list[CallFormat]:
+        return [each for each in CALL_FORMATS if all(sign in self._template.tool_source for sign in each.signs)]
+
+    @cached_property
+    def _call_style(self) -> tuple[CallFormat, bool] | None:
+        """The format that reads back what the template writes, and whether it wants arguments as JSON strings."""
+        for calls in self._formats:
+            for quoted in (False, True):
+                with suppress(MoeboxError):
+                    if _reads_back(calls, self._render(_CALLED, (_TOOL,), calls, quoted, {})):
+                        return calls, quoted
+        return None
+
+    @cached_property
+    def _shows_tools(self) -> bool:
+        return _TOOL.description in self._render([_ASKED], (_TOOL,), None, False, {})
+
+    def _require_tools(self) -> None:
+        if not self._shows_tools:
+            raise ToolsError("the model's chat template ignores tools")
+        if self._call_style is None:
+            if self._formats:
+                self._render(_CALLED, (_TOOL,), self._formats[0], False, {})  # its own error says more
+            raise ToolsError("the model's chat template writes tool calls in a format that Moebox does not know")
+
+    @cached_property
+    def _takes_late_system(self) -> bool:
+        """Others drop such a message, refuse it, or move it to the top, where it would spoil the cached prefix."""
+        with suppress(MoeboxError):
+            words = re.findall("probe_(?:rule|question|reminder)", self._template.render(_REMINDED))
+            return words == [message["content"] for message in _REMINDED]
+        return False
+
+
+def _reads_back(calls: CallFormat, text: str) -> bool:
+    before, found, after = text.partition("probe_value")
+    if not found or not calls.closer:  # nothing is written, or nothing marks its end, so the signs must do
+        return True
+    body = before.rpartition(calls.opener)[2] + found + after.partition(calls.closer)[0]
+    with suppress(ValueError):
+        return [call.arguments for call in calls.read(body, {_TOOL.name: _TOOL})] == [{"key": found}]
+    return False
+
+
+def _quote_arguments(message: Json) -> Json:
+    calls = [
+        call_turn(call["id"], call["function"]["name"], json.dumps(call["function"]["arguments"], ensure_ascii=False))
+        for call in message.get("tool_calls", ())
+    ]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _fold_system(messages: list[Json]) -> list[Json]:
+    """Each system message but the first joins the turn before it, or after the model's own becomes the user's."""
+    turns = [(messages[0], [messages[0]["content"]])]
+    for message in messages[1:]:
+        if message["role"] != "system":
+            turns.append((message, [message["content"]]))
+        elif turns[-1][0]["role"] == "assistant":
+            turns.append((message | {"role": "user"}, [message["content"]]))
+        else:
+            turns[-1][1].append(message["content"])
+    return [message | {"content": "\n\n".join(texts)} for message, texts in turns]

@@ -1,0 +1,37 @@
+"""How models write reasoning and tool calls. A format is known by the markers in a model's chat template."""
+
+from collections.abc import Callable, Collection
+
+from engine.text.replies import deepseek, glm, granite, harmony, hermes, kimi, llama3, mistral, qwen_xml
+from engine.text.replies.format import THINK, CallFormat, Thinking
+from engine.text.replies.parser import Expected, Parser
+from engine.text.replies.pieces import Piece
+
+THINKING: tuple[Thinking, ...] = (harmony.ANALYSIS, THINK, mistral.THINK)
+
+CALL_FORMATS: tuple[CallFormat, ...] = (
+    harmony.FORMAT,
+    qwen_xml.FORMAT,
+    glm.FORMAT,
+    hermes.FORMAT,
+    deepseek.V3,
+    deepseek.V3_1,
+    kimi.FORMAT,
+    granite.FORMAT,
+    mistral.NAMED,
+    mistral.LISTED,
+    llama3.FORMAT,
+)
+
+
+def markers_of(expected: Expected) -> tuple[str, ...]:
+    return _parser_class(expected).markers(expected)
+
+
+def parser_for(expected: Expected, hidden: Collection[str], emit: Callable[[Piece], None]) -> Parser | None:
+    """None where the reply can only be text."""
+    return _parser_class(expected)(expected, hidden, emit) if markers_of(expected) else None
+
+
+def _parser_class(expected: Expected) -> type[Parser]:
+    return harmony.HarmonyParser if expected.thinking is harmony.ANALYSIS else Parser

@@ -1,0 +1,43 @@
+"""The grammar of a reply that must be a call, or JSON. The reasoning before it is left free."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from engine.text.replies.format import CallFormat, Tool
+from engine.text.replies.lark import ANY_TEXT, SPACE, Lark
+from engine.text.replies.parser import Expected, State
+from engine.text.replies.pieces import Json
+
+_ANY: Json = {"type": "object"}
+
+
+def reply_grammar(
+    expected: Expected, controls: Mapping[str, int], required: Sequence[Tool], schema: Json | None
+) -> str | None:
+    """None where anything goes. The reply calls one of `required`, if there are any; else its text fits `schema`."""
+    thinking, calls, tools = expected.thinking, expected.calls, expected.tools.values()
+    if not (required or schema is not None or any(tool.strict for tool in tools)):
+        return None
+    lark = Lark(controls)
+    header = lark.literal(thinking.answer) if thinking else ""
+    options = [] if required else [f"{header} {ANY_TEXT if schema is None else lark.json(schema)}"]
+    if calls:
+        # Where a call is the model's own choice, only a strict tool's schema binds it. JSON values can go unchecked.
+        offered = [each if each.strict or calls.value_tags else replace(each, parameters=_ANY) for each in tools]
+        after_text = not required and schema is None and not header
+        options.append(_calls(lark, calls, required or offered, after_text=after_text, parallel=expected.parallel))
+    start, space = lark.either(options), "" if header else SPACE
+    if thinking and expected.start is State.REASONING:
+        start = f"{lark.until(thinking.closer)} {space} {start}"
+    elif thinking and expected.may_think:
+        start = f"{space} ({lark.literal(thinking.opener)} {lark.until(thinking.closer)} {space})? {start}"
+    return lark.grammar(start)
+
+
+def _calls(lark: Lark, calls: CallFormat, tools: Sequence[Tool], *, after_text: bool, parallel: bool) -> str:
+    before, between, after = calls.layout
+    first = calls.markers[0]
+    opening = f"{lark.until(first) if after_text else lark.literal(first)} {lark.literal(before.removeprefix(first))}"
+    call = lark.either(calls.rule(lark, tool) for tool in tools)
+    more = f"({lark.literal(between)} {call})*" if parallel and between else ""
+    return f"{opening} {call} {more} {lark.literal(after)}"

@@ -1,0 +1,125 @@
+"""What describes a format, and the readers that several formats share."""
+
+import itertools
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from pydantic_core import from_json
+
+from engine.text.replies.lark import Lark
+from engine.text.replies.pieces import Call, Json
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    parameters: Json  # the JSON schema of an object
+    strict: bool = False  # its arguments must fit the schema even where the model is free not to call it
+
+
+Tools = Mapping[str, Tool]
+
+
+@dataclass(frozen=True)
+class Thinking:
+    opener: str
+    closer: str
+    gap: str = ""  # what the model writes after the opener
+    answer: str = ""  # what must stand before the answer
+
+
+THINK = Thinking("<think>", "</think>", gap="\n")
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    signs: tuple[str, ...]  # a template in this format holds them all
+    opener: str
+    closer: str | None  # None where the calls run to the end of the reply
+    # The calls in the text between those two. Raises ValueError where it is malformed.
+    read: Callable[[str, Tools], list[Call]]
+    # For a grammar: the text before, between and after calls, and an expression for one call to a tool.
+    # Nothing stands between calls in a format that has one at most.
+    layout: tuple[str, str, str]
+    rule: Callable[[Lark, Tool], str]
+    section: tuple[str, ...] = ()  # the markers before and after all the calls
+    inner: tuple[str, ...] = ()  # the markers inside a call, which may be control tokens
+    value_tags: tuple[str, str] | None = None  # what encloses a raw value; None where values are JSON
+    history: Callable[[list[Json]], list[Json]] = list  # earlier turns, as this format's templates want them
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return (*self.section, self.opener, *([self.closer] if self.closer else []), *self.inner)
+
+
+def read_json(text: str) -> object:
+    """Unlike `json`, this parser refuses lone surrogates and bounds the depth."""
+    value = from_json(text, allow_inf_nan=False)
+    json.dumps(value, allow_nan=False)  # 1e999 is read as infinity, which no client could be sent
+    return value
+
+
+def json_call(name: str, arguments: object) -> Call:
+    """Some models quote the arguments a second time, as OpenAI's API does."""
+    if isinstance(arguments, str):
+        arguments = read_json(arguments)
+    if not isinstance(arguments, dict):
+        raise ValueError("the arguments are not an object")
+    return Call(name.strip(), arguments)
+
+
+def object_call(value: object) -> Call:
+    match value:
+        case {"name": str(name), "arguments": arguments} | {"name": str(name), "parameters": arguments}:
+            return json_call(name, arguments)
+        case {"name": str(name), **rest} if not rest:
+            return Call(name, {})
+    raise ValueError("it is not a call")
+
+
+def read_list(body: str, _: Tools) -> list[Call]:
+    value = read_json(body)
+    return [object_call(each) for each in (value if isinstance(value, list) else [value])]
+
+
+def object_rule(lark: Lark, tool: Tool) -> str:
+    head = lark.literal(f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "arguments": ')
+    return f"{head} {lark.json(tool.parameters)} {lark.literal('}')}"
+
+
+def one_call_a_turn(messages: list[Json]) -> list[Json]:
+    """For templates that take one call in a turn: each call moves to just before its own result."""
+    turns: list[Json] = []
+    waiting: dict[str, Json] = {}  # the calls that have had no result yet
+    said: Json = {}  # the rest of their message, which goes with the first of them
+
+    def place(call: Json) -> None:
+        turns.append({"role": "assistant", "content": ""} | said | {"tool_calls": [call]})
+        said.clear()
+
+    for message in [*messages, {"role": "end"}]:
+        for answered in [message.get("tool_call_id", "")] if message["role"] == "tool" else list(waiting):
+            if waiting:
+                place(waiting.pop(answered if answered in waiting else next(iter(waiting))))
+        if calls := message.get("tool_calls"):
+            waiting = {call["id"]: call for call in calls}
+            said.update(message)
+        else:
+            turns.append(message)
+    return turns[:-1]
+
+
+def rename_calls(messages: list[Json], new_id: Callable[[str, int], str]) -> list[Json]:
+    """Gives each call, and its result, an id made of its tool's name and the count of calls before it."""
+    turns, renamed, counter = [], {}, itertools.count()
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            ours = [call | {"id": new_id(call["function"]["name"], next(counter))} for call in calls]
+            renamed |= {old["id"]: new["id"] for old, new in zip(calls, ours, strict=True)}
+            message = message | {"tool_calls": ours}
+        elif message.get("tool_call_id") in renamed:
+            message = message | {"tool_call_id": renamed[message["tool_call_id"]]}
+        turns.append(message)
+    return turns

@@ -1,0 +1,24 @@
+"""Llama 3.1 to 3.3: a reply that is `{"name": "f", "parameters": {"x": 1}}`, with no marker and one call at most."""
+
+import json
+
+from engine.text.replies.format import CallFormat, Tool, one_call_a_turn, read_list
+from engine.text.replies.lark import Lark
+
+OPENER = '{"name":'
+
+
+def _rule(lark: Lark, tool: Tool) -> str:
+    head = lark.literal(f' {json.dumps(tool.name, ensure_ascii=False)}, "parameters": ')
+    return f"{head} {lark.json(tool.parameters)}"
+
+
+FORMAT = CallFormat(
+    signs=("<|start_header_id|>ipython", '"parameters": '),
+    opener=OPENER,
+    closer=None,
+    read=lambda body, tools: read_list(OPENER + body, tools),
+    layout=(OPENER, "", "}"),
+    rule=_rule,
+    history=one_call_a_turn,
+)

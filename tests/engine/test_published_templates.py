@@ -1,0 +1,120 @@
+"""Calls and reasoning, written by each family's published template, are read back as they were.
+
+The templates are not ours to keep. MOEBOX_TEST_TEMPLATES names a copy of ik_llama.cpp's `models/templates`.
+"""
+
+import contextlib
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import transformers
+
+from engine.errors import MoeboxError
+from engine.modelfile.model import open_model
+from engine.text.dialect import Chat, Dialect, ToolsError, call_turn
+from engine.text.replies import deepseek, glm, granite, harmony, hermes, kimi, llama3, mistral, qwen_xml
+from engine.text.replies.parser import Expected, State
+from engine.text.replies.pieces import Call, Reasoning
+from engine.text.template import ChatTemplate
+from tests.support.models import tiny_gguf, tiny_tokenizer
+from tests.support.replies import HARD_CALL, TOOLS, parse_however_cut
+
+pytestmark = pytest.mark.full
+
+# Each template's format, what opens and what ends the model's turn, and whether it writes earlier reasoning.
+CHATML = "<|im_start|>assistant\n", "<|im_end|>"
+DEEPSEEK = "<\uff5cAssistant\uff5c>", "<\uff5cend\u2581of\u2581sentence\uff5c>"
+GLM = "<|assistant|>", "<|observation|>"
+FAMILIES = {
+    "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": (hermes.FORMAT, CHATML, False),
+    "Qwen-Qwen2.5-7B-Instruct": (hermes.FORMAT, CHATML, False),
+    "Qwen-Qwen3-0.6B": (hermes.FORMAT, CHATML, True),
+    "Qwen3-Coder": (qwen_xml.FORMAT, CHATML, False),
+    "Qwen3.5-4B": (qwen_xml.FORMAT, CHATML, True),
+    "GLM-4.6": (glm.FORMAT, GLM, True),
+    "GLM-4.7-Flash": (glm.FORMAT, GLM, True),
+    "llama-cpp-deepseek-r1": (deepseek.V3, DEEPSEEK, False),
+    "moonshotai-Kimi-K2": (kimi.FORMAT, ("<|im_assistant|>assistant<|im_middle|>", "<|im_end|>"), False),
+    "openai-gpt-oss-120b": (harmony.FORMAT, ("Go.<|end|><|start|>assistant", "<|call|>"), True),
+    "ibm-granite-granite-3.3-2B-Instruct": (granite.FORMAT, ("assistant<|end_of_role|>", "<|end_of_text|>"), False),
+    "meta-llama-Llama-3.1-8B-Instruct": (llama3.FORMAT, ("assistant<|end_header_id|>\n\n", "<|eot_id|>"), False),
+    "mistralai-Mistral-Nemo-Instruct-2407": (mistral.LISTED, ("[/INST]", "<|im_end|>"), False),
+    "Mistral-Small-3.2-24B-Instruct-2506": (mistral.NAMED, ("[/INST]", "<|im_end|>"), False),
+}
+IGNORE_TOOLS = {"deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": deepseek.V3, "deepseek-ai-DeepSeek-V3.1": deepseek.V3_1}
+CALLS = [HARD_CALL, Call("now", {})]
+ASKED = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Go."}]
+MESSAGES = [
+    *ASKED,
+    {
+        "role": "assistant",
+        "content": "",
+        "reasoning_content": "First edit.",
+        "tool_calls": [call_turn(call.name, call.name, call.arguments) for call in CALLS],
+    },
+    *({"role": "tool", "content": "Done.", "tool_call_id": call.name} for call in CALLS),
+]
+
+
+@contextlib.contextmanager
+def published(name, reasoning=None):
+    if not (folder := os.environ.get("MOEBOX_TEST_TEMPLATES")):
+        pytest.skip("MOEBOX_TEST_TEMPLATES names no folder of published templates")
+    source = (Path(folder) / f"{name}.jinja").read_text()
+    with contextlib.closing(ChatTemplate(open_model(tiny_gguf("llama")).metadata, source)) as template:
+        yield Dialect(template, reasoning), source
+
+
+def turn_in(prompt, opener, closer):
+    return prompt.partition(opener)[2].partition(closer)[0]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_what_a_template_writes_is_read_back(name):
+    calls, bounds, thinks = FAMILIES[name]
+    with published(name) as (dialect, _):
+        prompt, expected = dialect.write(Chat(MESSAGES, tuple(TOOLS.values())))
+    assert expected.calls is calls
+    pieces = parse_however_cut(replace(expected, start=State.START), turn_in(prompt, *bounds))
+    one_a_turn = calls in (harmony.FORMAT, llama3.FORMAT)
+    assert repr(pieces) == repr([Reasoning("First edit.")] * thinks + CALLS[: 1 if one_a_turn else 2])
+
+
+@pytest.mark.parametrize("name", IGNORE_TOOLS)
+def test_a_template_that_ignores_tools_refuses_them_and_its_calls_are_read_back(name):
+    with published(name) as (dialect, _):
+        with pytest.raises(ToolsError, match="ignores tools"):
+            dialect.write(Chat(ASKED, tuple(TOOLS.values())))
+        prompt, expected = dialect.write(Chat(MESSAGES))
+    expected = Expected(expected.thinking, calls=IGNORE_TOOLS[name], tools=TOOLS)
+    assert repr(parse_however_cut(expected, turn_in(prompt, *DEEPSEEK))) == repr(CALLS)
+
+
+@pytest.mark.parametrize("name", [name for name in (*FAMILIES, *IGNORE_TOOLS) if not name.startswith("llama-cpp")])
+def test_the_prompt_is_that_of_transformers(name):
+    tools = () if name in IGNORE_TOOLS else tuple(TOOLS.values())
+    with published(name) as (dialect, source):
+        prompt, _ = dialect.write(Chat(ASKED, tools))
+    oracle = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tiny_tokenizer(), bos_token="<|endoftext|>", eos_token="<|im_end|>", chat_template=source
+    )
+    described = [
+        {"type": "function", "function": {"name": t.name, "description": t.description, "parameters": t.parameters}}
+        for t in tools
+    ]
+    assert prompt == oracle.apply_chat_template(ASKED, described or None, tokenize=False, add_generation_prompt=True)
+
+
+@pytest.mark.parametrize("name", [*(name for name in FAMILIES if FAMILIES[name][2]), *IGNORE_TOOLS, "Kimi-K2-Thinking"])
+def test_reasoning_can_be_forced_and_turned_off(name):
+    with published(name, "on") as (dialect, _):
+        forced, off = (dialect.write(Chat(ASKED, think=think))[1] for think in (None, False))
+    assert (forced.start, off.start, off.may_think) == (State.REASONING, State.START, False)
+
+
+@pytest.mark.parametrize("name", ["ByteDance-Seed-OSS", "google-gemma-4-31B-it", "deepseek-ai-DeepSeek-V3.2"])
+def test_an_unknown_format_is_refused(name):
+    with published(name) as (dialect, _), pytest.raises(MoeboxError, match="chat template"):
+        dialect.write(Chat(ASKED, tuple(TOOLS.values())))

@@ -1,0 +1,224 @@
+"""Each format on a short sample: its parser however the text is cut, and its grammar."""
+
+import functools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from engine.modelfile.model import open_model
+from engine.text.grammar import Grammars
+from engine.text.replies import CALL_FORMATS, deepseek, glm, granite, harmony, hermes, kimi, llama3, mistral, qwen_xml
+from engine.text.replies.constraint import reply_grammar
+from engine.text.replies.format import THINK, Tool, one_call_a_turn
+from engine.text.replies.parser import Expected, State
+from engine.text.replies.pieces import Call, Reasoning, Text
+from engine.text.tokenizer import Tokenizer
+from tests.support.models import tiny_gguf
+from tests.support.replies import EDIT, TOOLS, parse, parse_however_cut
+from tests.support.serving import spell
+
+CALL = Call("edit", {"zip": "10001", "line": 7})
+ARGS = '{"zip": "10001", "line": 7}'
+OBJECT = f'{{"name": "edit", "arguments": {ARGS}}}'
+HERMES_CALL = f"<tool_call>\n{OBJECT}\n</tool_call>"
+
+
+def in_deepseek(call):
+    return f"<|tool_calls_begin|><|tool_call_begin|>{call}<|tool_call_end|><|tool_calls_end|>".translate(
+        {ord("|"): "\uff5c", ord("_"): "\u2581"}
+    )
+
+
+SAMPLES = {
+    "hermes": (hermes.FORMAT, HERMES_CALL),
+    "qwen": (
+        qwen_xml.FORMAT,
+        "<tool_call>\n<function=edit>\n<parameter=zip>\n10001\n</parameter>\n<parameter=line>\n7\n</parameter>\n"
+        "</function>\n</tool_call>",
+    ),
+    "glm": (
+        glm.FORMAT,
+        "<tool_call>edit\n<arg_key>zip</arg_key>\n<arg_value>10001</arg_value>\n"
+        "<arg_key>line</arg_key><arg_value>7</arg_value></tool_call>",
+    ),
+    "deepseek-v3": (deepseek.V3, in_deepseek(f"function<|tool_sep|>edit\n```json\n{ARGS}\n```")),
+    "deepseek-v3.1": (deepseek.V3_1, in_deepseek(f"edit<|tool_sep|>{ARGS}")),
+    "kimi": (
+        kimi.FORMAT,
+        f"<|tool_calls_section_begin|><|tool_call_begin|>functions.edit:12<|tool_call_argument_begin|>{ARGS}"
+        "<|tool_call_end|><|tool_calls_section_end|>",
+    ),
+    "harmony": (harmony.FORMAT, f"<|channel|>commentary to=functions.edit <|constrain|>json<|message|>{ARGS}"),
+    "granite": (granite.FORMAT, f"<|tool_call|>[{OBJECT}]"),
+    "mistral-listed": (mistral.LISTED, f"[TOOL_CALLS][{OBJECT}]"),
+    "mistral-named": (mistral.NAMED, f"[TOOL_CALLS]edit[ARGS]{ARGS}"),
+    "llama3": (llama3.FORMAT, f'{{"name": "edit", "parameters": {ARGS}}}'),
+}
+every_format = pytest.mark.parametrize(("calls", "sample"), SAMPLES.values(), ids=SAMPLES)
+
+
+def expecting(calls, **changes):
+    thinking = harmony.ANALYSIS if calls is harmony.FORMAT else THINK
+    return replace(Expected(thinking, calls=calls, tools=TOOLS), **changes)
+
+
+def thought(expected):
+    return f"{expected.thinking.opener}\nA <tool_call> or 1 < 2?\n{expected.thinking.closer}"
+
+
+def test_every_format_has_a_sample():
+    assert {calls for calls, _ in SAMPLES.values()} == set(CALL_FORMATS)
+
+
+@every_format
+def test_reasoning_and_a_call(calls, sample):
+    expected = expecting(calls)
+    assert parse_however_cut(expected, thought(expected) + sample) == [Reasoning("A <tool_call> or 1 < 2?"), CALL]
+
+
+@every_format
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda text: text[: text.index("line")], lambda text: text.replace("edit", "absent"), None],
+    ids=["cut", "unknown", "malformed"],
+)
+def test_a_bad_call_is_text_without_control_tokens(calls, sample, spoil):
+    text = spoil(sample) if spoil else sample.replace('"zip"', "zip").replace("</arg_key>", "").replace("=zip", "")
+    (piece,) = parse_however_cut(expecting(calls), text, hidden=calls.markers)
+    assert "10001" in piece.text
+    assert not any(marker in piece.text for marker in calls.markers)
+
+
+@pytest.mark.parametrize(
+    ("text", "pieces"),
+    [
+        (f"Sure.\n{HERMES_CALL}\n{HERMES_CALL}\nDone. ", [Text("Sure."), CALL, CALL, Text("Done. ")]),
+        (f"a <tool_call>{{]</tool_call>{HERMES_CALL}", [Text("a <tool_call>{]</tool_call>"), CALL]),
+        ('<tool_call>{"name": "now", "arguments": "{}"}</tool_call>', [Call("now", {})]),
+        (
+            '<tool_call>{"name": "now", "arguments": {"a": "\\"</tool_call>"}}</tool_call>',
+            [Call("now", {"a": '"</tool_call>'})],
+        ),
+        ('<tool_call>{"name": "now", "arguments": {"a": 1e999}}</tool_call>', None),
+        (f"<tool_call>{OBJECT}", None),
+        (" a <think>b</think> <tool_", None),
+        ("\n<think>\n\n</think>\n\nb", [Text("b")]),
+        ("<think>a</thi", [Reasoning("a</thi")]),
+    ],
+)
+def test_text_around_markers(text, pieces):
+    assert parse_however_cut(expecting(hermes.FORMAT), text) == (pieces or [Text(text)])
+
+
+def test_where_calls_may_not_be_parallel_the_first_is_the_last():
+    assert parse(expecting(granite.FORMAT, parallel=False), [f"<|tool_call|>[{OBJECT}, {OBJECT}]"]) == [CALL]
+
+
+def test_harmony_messages():
+    text = (
+        "<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>commentary<|message|>b<|end|>"
+        "<|start|>assistant<|channel|>final <|constrain|>JSON<|message|>c<|end|>"
+        f"<|start|>assistant to=functions.edit<|channel|>commentary json<|message|>{ARGS}"
+    )
+    assert parse_however_cut(expecting(harmony.FORMAT), text) == [Reasoning("a"), Text("b\n\nc"), CALL]
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "true", "true"),
+        ({"type": "string"}, '"quoted"', '"quoted"'),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "integer"}, "3.0", 3),
+        ({"type": "integer"}, "three", "three"),
+        ({"type": ["string", "null"]}, "7", "7"),
+        ({"anyOf": [{"type": "number"}, {"type": "null"}]}, "None", None),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"$ref": "#/$defs/code"}, "1", "1"),
+        ({"$ref": "#/properties/x"}, "[1]", [1]),
+    ],
+)
+def test_bare_values_take_their_type_from_the_schema(schema, text, value):
+    tool = Tool("f", "", {"properties": {"x": schema}, "$defs": {"code": {"type": "string"}}})
+    reply = f"<tool_call>f<arg_key>x</arg_key><arg_value>{text}</arg_value></tool_call>"
+    (call,) = parse(expecting(glm.FORMAT, tools={"f": tool}), [reply])
+    assert repr(call.arguments["x"]) == repr(value)
+
+
+@pytest.mark.parametrize("filler", ["</tool_call>", " "])
+def test_a_long_call_is_read_once(filler):
+    reads = []
+    calls = replace(hermes.FORMAT, read=lambda body, tools: reads.append(body) or hermes.FORMAT.read(body, tools))
+    parts = ['<tool_call>{"name": "edit", "arguments": {"path": "', *[filler] * 20_000, '"}}</tool_call>']
+    assert parse(expecting(calls), parts) == [Call("edit", {"path": filler * 20_000})]
+    assert len(reads) == 1
+
+
+def test_parallel_calls_are_paired_with_their_results():
+    calls = [{"id": "a"}, {"id": "b"}]
+    results = [{"role": "tool", "tool_call_id": name} for name in "ba"]
+    assert one_call_a_turn([{"role": "assistant", "content": "x", "tool_calls": calls}, *results]) == [
+        {"role": "assistant", "content": "x", "tool_calls": [calls[1]]},
+        results[0],
+        {"role": "assistant", "content": "", "tool_calls": [calls[0]]},
+        results[1],
+    ]
+
+
+@functools.cache
+def vocabulary():
+    tokenizer = Tokenizer(open_model(tiny_gguf("llama")).metadata)
+    return tokenizer, Grammars(tokenizer)
+
+
+def fits(text, expected, required=(), schema=None, control=None):
+    """Whether the grammar takes the text as a whole reply. `control` is a marker that <|im_start|> stands for."""
+    tokenizer, grammars = vocabulary()
+    (token,) = tokenizer.encode("<|im_start|>", add_special=False)
+    grammar = grammars.lark(reply_grammar(expected, {control: token} if control else {}, required, schema))
+    first, *rest = text.split(control) if control else [text]
+    tokens = [*spell(tokenizer, first), *(each for part in rest for each in (token, *spell(tokenizer, part)))]
+    matcher = grammar._matcher
+    return matcher.try_consume_tokens(tokens) == len(tokens) and bool(
+        np.unpackbits(grammar.allowed(), bitorder="little")[2]
+    )
+
+
+@every_format
+@pytest.mark.parametrize("as_control", [False, True])
+def test_a_forced_call_fits_its_schema_and_the_reasoning_is_free(calls, sample, as_control):
+    expected = expecting(calls)
+    control = calls.markers[0] if as_control and calls is not harmony.FORMAT else None
+    forced = functools.partial(fits, expected=expected, required=[EDIT], control=control)
+    reasoning = f"{expected.thinking.opener}1 < 2 {{{expected.thinking.closer}"
+    assert forced(sample)
+    assert forced(reasoning + sample)
+    assert not forced(reasoning)
+    assert not forced("Hello")
+    assert not forced(sample.replace("7", "seven"))
+    assert not forced(sample.replace("edit", "now"))
+
+
+@every_format
+def test_a_strict_tool_binds_a_call_and_leaves_text_free(calls, sample):
+    expected = expecting(calls, tools={"edit": replace(EDIT, strict=True)})
+    assert fits(f"{expected.thinking.answer}Hello", expected)
+    assert fits(sample, expected)
+    assert not fits(sample.replace("7", "seven"), expected)
+
+
+@pytest.mark.parametrize("control", [None, "</think>"])
+def test_json_follows_reasoning_that_the_prompt_opened(control):
+    check = functools.partial(
+        fits, expected=Expected(THINK, State.REASONING), schema={"type": "integer"}, control=control
+    )
+    assert check("free</think>\n\n7")
+    assert not check("free</think>free")
+    assert not check("7")
+
+
+def test_a_grammar_allows_one_call_where_they_may_not_be_parallel():
+    twice = f"{HERMES_CALL}\n{HERMES_CALL}"
+    assert fits(twice, expecting(hermes.FORMAT), [EDIT])
+    assert not fits(twice, expecting(hermes.FORMAT, parallel=False), [EDIT])
