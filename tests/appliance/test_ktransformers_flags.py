@@ -118,8 +118,8 @@ def test_chat_opens_with_the_prompt_file():
     model = parrot_gguf(Path("parrot.gguf"), "Hi!")
     Path("prompt.txt").write_bytes("One\r\n\r\nmessage\r\n".encode("utf-8-sig"))
     flags = ["--gguf_path", model, "--prompt_file", "prompt.txt", "--optimize_config_path", "FILE", "--cpu_infer", "1"]
-    result = subprocess.run([*MOEBOX, "chat", *flags], input=b"again\n", capture_output=True)
-    assert (result.returncode, result.stdout) == (0, b"Hi!\nHi!\n"), result.stderr
+    result = subprocess.run([*MOEBOX, "chat", *flags, "--max_new_tokens", "2"], input=b"again\n", capture_output=True)
+    assert (result.returncode, result.stdout) == (0, b"Hi\nHi\n"), result.stderr
 
 
 @pytest.mark.parametrize(
