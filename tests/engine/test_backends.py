@@ -1,6 +1,8 @@
 """The cpu backend against the reference, and the laws that any backend obeys."""
 
 import itertools
+import subprocess
+import sys
 from unittest import mock
 
 import gguf
@@ -46,14 +48,14 @@ def tolerance(op, plan):
     return 3e-4 if op.fields_of(ops.Cache) and plan.cache_type == "q8_0" else 2e-5  # ties again
 
 
-def assert_equal_op_by_op(path, steps, **settings):
+def assert_equal_op_by_op(path, steps, head=True, **settings):
     """Each native op against the reference's on the same inputs, so that no rounding or flipped route carries over.
 
     The reference is made to round activations to int8 where the kernels do.
     """
     model, graph, plan = planned(path, **settings)
     native, state = CpuBackend(model, graph, plan), ReferenceBackend(model, graph, plan).state
-    for segments, (index, stage) in itertools.product(steps, enumerate(native.stages)):
+    for segments, (index, stage) in itertools.product(steps, enumerate(native.stages if head else native.stages[:-1])):
         state.segments = segments
         counts = [sum(len(each.tokens) for each in segments), sum(each.outputs for each in segments)]
         native.run_stages(segments, index, index + 1)
@@ -122,6 +124,21 @@ def test_latent_attention_absorbed_and_expanded_over_several_tiles(tmp_path, lay
     ]
     for isa in ISAS:
         assert_equal_op_by_op(path, steps, isa=isa, threads=3, cache_tokens=36 * 32, cache_type=cache)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("model", ["deepseek-r1", "qwen2-57b-a14b", "qwen3-30b-a3b"])
+def test_a_layer_at_a_published_models_widths(tmp_path, model):
+    """The file takes up to 9 GB. The reference leaves out the output head, which it would expand whole."""
+    path, tokens, pages = tmp_path / "filled.gguf", random_tokens(201), [range(8)]
+    subprocess.run([sys.executable, "-m", "benchmarks.shape_gguf", model, path, "--layers=1", "--fill"], check=True)
+    try:
+        assert_equal_op_by_op(
+            path, [[Segment(tokens[:200], 0, pages)], [Segment(tokens[200:], 200, pages)]], head=False
+        )
+        assert np.isfinite(all_logits(*load(path), tokens[:40], decoded=2)).all()
+    finally:
+        path.unlink()
 
 
 def test_fused_and_scaled_matrices_equal_plain_ones(tmp_path):
