@@ -134,6 +134,11 @@ def test_a_piped_chat_stops_at_an_error(parrot, stdin, cause):
     assert (status, message.count("\n"), cause in message) == (2, 1, True)
 
 
+def test_reasoning_goes_to_stderr(parrot):
+    status, replies, notes = moebox("chat", parrot, "--reasoning", "on", *ONE_THREAD, stdin=b"Hello")
+    assert (status, replies, "Hi!" in notes) == (0, "\n", True)
+
+
 def test_a_model_cannot_drive_the_terminal(tmp_path):
     model = parrot_gguf(tmp_path / "parrot.gguf", "\x1b[2J\r\x9b\x07\tok")
     assert moebox("chat", model, *ONE_THREAD, stdin=b"Hello")[1] == "\ufffd[2J\ufffd\ufffd\tok\n"

@@ -159,10 +159,10 @@ def test_parallel_calls_are_paired_with_their_results():
     calls = [{"id": "a"}, {"id": "b"}]
     results = [{"role": "tool", "tool_call_id": name} for name in "ba"]
     assert one_call_a_turn([{"role": "assistant", "content": "x", "tool_calls": calls}, *results]) == [
-        {"role": "assistant", "content": "x", "tool_calls": [calls[1]]},
-        results[0],
-        {"role": "assistant", "content": "", "tool_calls": [calls[0]]},
+        {"role": "assistant", "content": "x", "tool_calls": [calls[0]]},
         results[1],
+        {"role": "assistant", "content": "", "tool_calls": [calls[1]]},
+        results[0],
     ]
 
 

@@ -1,5 +1,6 @@
 """The console in a real browser, against a real daemon and worker."""
 
+import json
 import subprocess
 import sys
 
@@ -21,6 +22,7 @@ def test_from_the_login_to_a_chat_and_a_stop(tmp_path):
 
         console.start_and_chat()
         a_reply_can_be_stopped(console)
+        thinking_is_folded_above_the_answer(console)
         the_conversation_is_sent_whole_and_kept_as_text(console)
         a_refused_message_returns_to_the_composer(console)
 
@@ -57,6 +59,18 @@ def a_reply_can_be_stopped(console):
     text, note = console.last_reply()
     assert text
     assert note.startswith("Stopped")
+    console.button("New chat").click()
+
+
+def thinking_is_folded_above_the_answer(console):
+    """This model does not reason, so the stream is written here."""
+    deltas = [{"reasoning_content": MARKUP}, {"content": "Yes."}]
+    body = "".join(f"data: {json.dumps({'choices': [{'delta': delta}]})}\n\n" for delta in deltas) + "data: [DONE]\n\n"
+    console.page.route("**/v1/chat/completions", lambda route: route.fulfill(body=body), times=1)
+    assert console.ask("Well?")[0] == "Yes."
+    assert not console.page.get_by_text(MARKUP).is_visible()
+    console.page.get_by_text("Thinking", exact=True).locator("visible=true").click()
+    assert console.page.get_by_text(MARKUP).is_visible()
     console.button("New chat").click()
 
 

@@ -90,25 +90,22 @@ def object_rule(lark: Lark, tool: Tool) -> str:
 
 
 def one_call_a_turn(messages: list[Json]) -> list[Json]:
-    """For templates that take one call in a turn: each call moves to just before its own result."""
-    turns: list[Json] = []
-    waiting: dict[str, Json] = {}  # the calls that have had no result yet
-    said: Json = {}  # the rest of their message, which goes with the first of them
-
-    def place(call: Json) -> None:
-        turns.append({"role": "assistant", "content": ""} | said | {"tool_calls": [call]})
-        said.clear()
-
-    for message in [*messages, {"role": "end"}]:
-        for answered in [message.get("tool_call_id", "")] if message["role"] == "tool" else list(waiting):
-            if waiting:
-                place(waiting.pop(answered if answered in waiting else next(iter(waiting))))
-        if calls := message.get("tool_calls"):
-            waiting = {call["id"]: call for call in calls}
-            said.update(message)
+    """For templates that take one call in a turn: each call is followed by its own result."""
+    exchanges: list[tuple[Json, list[Json]]] = []  # a message, and the results after it
+    for message in messages:
+        if message["role"] == "tool" and exchanges:
+            exchanges[-1][1].append(message)
         else:
-            turns.append(message)
-    return turns[:-1]
+            exchanges.append((message, []))
+    turns = []
+    for message, results in exchanges:
+        calls = message.get("tool_calls", [])
+        places = {call["id"]: place for place, call in enumerate(calls)}
+        results.sort(key=lambda result: places.get(result.get("tool_call_id"), len(places)))
+        further = ({"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:])
+        said = [message | {"tool_calls": calls[:1]}, *further] if calls else [message]
+        turns += filter(None, itertools.chain(*itertools.zip_longest(said, results)))
+    return turns
 
 
 def rename_calls(messages: list[Json], new_id: Callable[[str, int], str]) -> list[Json]:
