@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from engine.errors import MoeboxError
 from engine.settings import Settings
 
@@ -24,6 +26,8 @@ MIGRATIONS = (
     CREATE TABLE pulls (name TEXT PRIMARY KEY, source TEXT NOT NULL);
     """,
 )
+NEWER_STORE = "upgrade Moebox, or set MOEBOX_HOME to another folder"
+RESTORE = "check its permissions, or restore it from a backup"
 
 
 @dataclass(frozen=True)
@@ -45,11 +49,11 @@ class Store:
             if not file.exists():
                 file.touch(mode=0o600)
             self._db = sqlite3.connect(file, isolation_level=None, check_same_thread=False)
+            # A journal that is kept needs no new space, so a model can be stopped and removed on a full disk.
+            self._db.execute("PRAGMA journal_mode = PERSIST")
             self._migrate()
         except (OSError, sqlite3.Error) as error:
-            raise MoeboxError(
-                f"cannot open the store {file} ({error})", "check its permissions, or restore it from a backup"
-            ) from error
+            raise MoeboxError(f"cannot open the store {file} ({error})", RESTORE) from error
 
     def close(self) -> None:
         with self._lock:
@@ -62,7 +66,7 @@ class Store:
         # Paths are kept relative to the store where they can be, so that the data folder may be moved.
         folder = self._file.parent
         return [
-            StoredModel(name, source, folder / path, size, architecture, Settings.model_validate_json(text), bool(run))
+            StoredModel(name, source, folder / path, size, architecture, self._settings(name, text), bool(run))
             for name, source, path, size, architecture, text, run in rows
         ]
 
@@ -97,13 +101,22 @@ class Store:
     def remove_pull(self, name: str) -> None:
         self._run("DELETE FROM pulls WHERE name = ?", name)
 
+    def _settings(self, name: str, text: str) -> Settings:
+        try:
+            return Settings.model_validate_json(text)
+        except ValidationError as error:  # a new setting needs no migration, so the version does not tell
+            raise MoeboxError(
+                f"the store {self._file} holds settings of {name} that this Moebox cannot read ({text:.200})",
+                NEWER_STORE,
+            ) from error
+
     def _migrate(self) -> None:
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
         if version > len(MIGRATIONS):
             self._db.close()
             raise MoeboxError(
                 f"the store {self._file} has version {version}, and this Moebox reads up to {len(MIGRATIONS)}",
-                "upgrade Moebox, or set MOEBOX_HOME to another folder",
+                NEWER_STORE,
             )
         for number, script in enumerate(MIGRATIONS[version:], start=version + 1):
             self._db.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
@@ -116,3 +129,5 @@ class Store:
             raise MoeboxError(
                 f"cannot use the store {self._file} ({error})", "check the disk's free space and the permissions"
             ) from error
+        except sqlite3.DatabaseError as error:
+            raise MoeboxError(f"cannot read the store {self._file} ({error})", RESTORE) from error

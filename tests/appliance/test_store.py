@@ -35,3 +35,30 @@ def test_a_damaged_store_is_explained(tmp_path):
     (tmp_path / "db").write_text("not a database" * 100)
     with pytest.raises(MoeboxError, match="cannot open the store"):
         Store(tmp_path / "db")
+
+
+def test_a_store_that_is_damaged_past_its_first_page_is_explained(tmp_path):
+    Store(tmp_path / "db").close()
+    whole = (tmp_path / "db").read_bytes()
+    (tmp_path / "db").write_bytes(whole[:4096].ljust(len(whole), b"x"))
+    with contextlib.closing(Store(tmp_path / "db")) as store, pytest.raises(MoeboxError, match="malformed"):
+        store.models()
+
+
+def test_a_setting_of_a_newer_moebox_is_explained(home, store):
+    store.add_model(StoredModel("m", "a/b:F16", home.model_file("m"), 7, "llama"))
+    with contextlib.closing(sqlite3.connect(home.store_file, isolation_level=None)) as db:
+        db.execute("UPDATE models SET settings = ?", ['{"warp": 9}'])
+    with pytest.raises(MoeboxError, match=r"warp.*upgrade Moebox"):
+        store.models()
+
+
+def test_stopping_and_removing_a_model_need_no_new_space(home, store):
+    def sizes():
+        return {file.name: file.stat().st_size for file in home.path.glob("moebox.db*")}
+
+    store.add_model(StoredModel("m", "a/b:F16", home.model_file("m"), 7, "llama", should_run=True))
+    before = sizes()
+    store.set_should_run("m", False)
+    store.remove_model("m")
+    assert sizes() == before and before["moebox.db-journal"]
