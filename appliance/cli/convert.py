@@ -1,14 +1,13 @@
 """`moebox convert`."""
 
-import sys
+import functools
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 import engine.convert
+from appliance.cli.progress import show_progress, warn
 from engine.convert import OutputType
 from engine.units import format_bytes
 
@@ -19,12 +18,7 @@ def convert(
     kind: Annotated[OutputType, typer.Option("--type", case_sensitive=False, help="The type of the weights.")],
 ) -> None:
     """Convert a safetensors checkpoint to GGUF."""
-    columns = ("Converting", BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
-        task = bar.add_task("", total=None)
-        notes = engine.convert.convert(
-            source, out, kind, lambda done, total: bar.update(task, completed=done, total=total)
-        )
-    for note in notes:
-        print(f"moebox: {note}", file=sys.stderr)
+    with show_progress() as show:
+        notes = engine.convert.convert(source, out, kind, functools.partial(show, "converting"))
+    warn(*notes)
     print(f"Wrote {out} ({format_bytes(out.stat().st_size)})")

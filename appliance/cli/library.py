@@ -10,7 +10,7 @@ import typer
 
 from appliance.cli.client import Client, model_route
 from appliance.cli.options import with_settings
-from appliance.cli.progress import show_progress
+from appliance.cli.progress import show_progress, warn
 from appliance.library.refs import absolute_ref
 from engine.errors import MoeboxError
 from engine.settings import Settings
@@ -35,7 +35,7 @@ def pull(
         raise
     if job["state"] != "done":
         raise MoeboxError(f"the pull of {name} was cancelled", "pull it again")
-    _warn(*job["warnings"])
+    warn(*job["warnings"])
     model = client.request("GET", model_route(job["model"]))
     print(f"{name} is in the library ({model['source']}, {format_bytes(model['size_bytes'])}).")
 
@@ -72,7 +72,7 @@ def start(
     model = _wait(client, route, ("loading", "stopping"))
     if model["state"] != "ready":
         raise MoeboxError(f"{model['name']} was stopped before it was ready", "start it again")
-    _warn(*model["plan"]["warnings"], *model["degraded"])
+    warn(*model["plan"]["warnings"], *model["degraded"])
     print(f"{model['name']} is ready at {client.base_url}/v1.")
 
 
@@ -95,11 +95,6 @@ def logs(
     with Client.from_environment().stream("GET", f"{_route(name, 'logs')}?follow={follow}") as response:
         for text in response.iter_text():
             print(text, end="", flush=True)
-
-
-def _warn(*warnings: str) -> None:
-    for warning in warnings:
-        print(f"warning: {warning}", file=sys.stderr)
 
 
 def _route(name: str, collection: str = "models") -> str:

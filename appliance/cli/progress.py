@@ -1,4 +1,4 @@
-"""Shows progress on stderr: a bar on a terminal, and a line for each tenth elsewhere."""
+"""What a command says on stderr: warnings, and progress as a bar on a terminal or a line a tenth elsewhere."""
 
 import contextlib
 import sys
@@ -7,9 +7,15 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn, TransferSpeedColumn
 
+from engine.errors import escaped
 from engine.units import format_bytes
 
 Show = Callable[[str, int, int], None]  # stage, bytes done, and bytes in all or 0
+
+
+def warn(*warnings: str) -> None:
+    for warning in warnings:
+        print(f"warning: {escaped(warning)}", file=sys.stderr)
 
 
 @contextlib.contextmanager

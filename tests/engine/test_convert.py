@@ -391,7 +391,7 @@ def test_the_command_in_the_manual(folder, monkeypatch):
     with os.fdopen(screen, "rb", buffering=0) as shown, os.fdopen(terminal, "wb") as stderr:
         first = subprocess.run(command, stdout=subprocess.PIPE, stderr=stderr, env=os.environ | {"TERM": "xterm"})
         assert first.returncode == 0
-        assert b"Converting" in shown.read(4096)
+        assert b"converting" in shown.read(4096)
     assert out.read_bytes() == tiny_gguf("llama", "Q8_0").read_bytes()
     again = subprocess.run(command, capture_output=True, text=True)
     assert (again.returncode, again.stderr.count("\n")) == (2, 1)
