@@ -5,6 +5,7 @@ A `name` is a model's name, or the REF that it was pulled from. A refusal is a M
 """
 
 import contextlib
+import re
 from collections.abc import Iterator
 
 from appliance.catalog import read_catalog
@@ -22,6 +23,7 @@ from appliance.views import CatalogEntry, JobView, MachineView, ModelView
 from appliance.workers.logs import Log
 from appliance.workers.runtime import Runtime
 from appliance.workers.supervisor import Supervisor
+from engine.errors import escaped
 from engine.modelfile.model import open_model
 from engine.planner.plan import Plan
 from engine.settings import Settings
@@ -67,6 +69,7 @@ class Services:
         return self._library.job(job_id)
 
     def cancel_job(self, job_id: str) -> JobView:
+        """Ends a running job, or forgets a failed one. A model of the same name is left alone."""
         return self._library.cancel(job_id)
 
     def plan(self, name: str) -> Plan:
@@ -107,14 +110,15 @@ class Services:
             if discarded:
                 return
             raise
+        # First, so that a refusal leaves it listed, and a new pull of its name is safe while the worker stops.
+        self._library.delete_file(model)
         self._store.remove_model(model.name)
         self._supervisor.reconcile()
         self._supervisor.wait_until_stopped(model.name)
-        self._library.delete_file(model)
         self._log(model).delete()
 
     def log(self, name: str) -> str:
-        return self._log(self._find(name)).read()
+        return _harmless(self._log(self._find(name)).read())
 
     def follow_log(self, name: str) -> Iterator[str]:
         """The log so far and then what is added, in whole lines, until the model is removed.
@@ -126,7 +130,7 @@ class Services:
         def while_listed() -> Iterator[str]:
             with contextlib.suppress(NotFound):
                 for text in self._log(model).follow():
-                    yield text
+                    yield _harmless(text)
                     self._find(model.name)
 
         return while_listed()
@@ -155,3 +159,8 @@ class Services:
             settings=model.settings,
             **dict(self._supervisor.status(model.name)),
         )
+
+
+def _harmless(log: str) -> str:
+    """A worker's output may quote a model's file, which must not drive the reader's terminal."""
+    return re.sub(r"[^\n\t]+", lambda run: escaped(run[0]), log)

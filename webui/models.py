@@ -3,12 +3,10 @@
 A name may hold slashes, so it ends every path. What changes by itself is a partial, which its page includes and polls.
 """
 
-import contextlib
-
-from flask import Blueprint, redirect, render_template, request, session, url_for
+from flask import Blueprint, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from appliance.errors import NotFound, status_of
+from appliance.errors import status_of
 from engine.errors import MoeboxError
 from webui.context import services
 
@@ -39,20 +37,6 @@ def pull() -> ResponseReturnValue:
 @blueprint.post("/cancel/<job_id>")
 def cancel(job_id: str) -> ResponseReturnValue:
     services().cancel_job(job_id)
-    return redirect(url_for(".library"), 303)
-
-
-@blueprint.post("/discard/<job_id>")
-def discard(job_id: str) -> ResponseReturnValue:
-    """Deletes what a failed pull has saved, but never a model of that name. The job stays on record, out of sight."""
-    name = services().job(job_id).model
-    try:
-        services().model(name)
-    except NotFound:
-        with contextlib.suppress(NotFound):  # it had saved nothing
-            services().remove(name)
-    hidden = {job_id, *session.get("discarded", ())}
-    session["discarded"] = [job.id for job in services().jobs() if job.id in hidden]
     return redirect(url_for(".library"), 303)
 
 
@@ -95,9 +79,12 @@ def remove(name: str) -> ResponseReturnValue:
 def _shelves() -> dict[str, object]:
     # Jobs are read first, so that one which ends meanwhile is shown twice rather than not at all.
     latest = {job.model: job for job in services().jobs()}
-    hidden = session.get("discarded", ())
-    jobs = [job for job in latest.values() if job.state in ("running", "failed") and job.id not in hidden]
-    return {"jobs": jobs, "models": services().models(), "catalog": services().catalog()}
+    return {
+        "jobs": [job for job in latest.values() if job.state in ("running", "failed")],
+        "warnings": {name: job.warnings for name, job in latest.items() if job.state == "done"},
+        "models": services().models(),
+        "catalog": services().catalog(),
+    }
 
 
 def _plan(name: str) -> dict[str, object]:

@@ -2,17 +2,15 @@
 
 import json
 from pathlib import Path
-from typing import get_args
+from typing import Any
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from appliance.children import describe_exit, start_child
 from appliance.library.job import Job
-from engine.convert import OutputType
+from engine.convert import KINDS
 from engine.errors import MoeboxError
 from engine.modelfile.checkpoints import DEFAULT_KIND
-
-KINDS = get_args(OutputType)
 
 
 def conversion_kind(quant: str | None) -> str:
@@ -25,10 +23,14 @@ def conversion_kind(quant: str | None) -> str:
     return kind
 
 
-def converted_bytes(checkpoint_bytes: int, kind: str) -> int:
-    """An estimate, for a checkpoint of 16-bit weights."""
+def converted_bytes(checkpoint_bytes: int, config: dict[str, Any], kind: str) -> int:
+    """An estimate from a checked config.json. That does not say how much is quantised, so the worst is assumed."""
+    method = (config.get("quantization_config") or {}).get("quant_method")
+    is_f32 = not method and config.get("dtype", config.get("torch_dtype")) == "float32"
+    value_bytes = 1 if method == "fp8" else 4 if is_f32 else 2
     block_values, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
-    return checkpoint_bytes // 2 * block_bytes // block_values
+    converted = checkpoint_bytes // value_bytes * block_bytes // block_values
+    return max(converted, checkpoint_bytes) if method == "mxfp4" else converted  # those blocks are copied as they are
 
 
 def convert_in_child(checkpoint: Path, out: Path, kind: str, job: Job) -> None:

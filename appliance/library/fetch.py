@@ -137,7 +137,7 @@ def _download_checkpoint(listing: Listing, kind: str, folder: Path, downloader: 
         raise MoeboxError(f"the {CONFIG} of {listing.repo} is not a model's configuration", "pull another repo")
     check_config(config)
     files = [listing.files[path] for path in checkpoint_files(listing.files)]
-    downloader.save(files, folder, spare_bytes=converted_bytes(sum(each.size for each in files), kind))
+    downloader.save(files, folder, spare_bytes=converted_bytes(sum(each.size for each in files), config, kind))
 
 
 def _convert(checkpoint: Path, kind: str, work: Path, job: Job) -> Path:

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 
 from appliance.views import Failure, JobState, JobView, Progress, Stage
+from engine.errors import escaped
 
 
 class Interrupted(BaseException):
@@ -25,7 +26,7 @@ class Job:
         self.view = self.view.model_copy(update={"stage": stage, "progress": progress})
 
     def warn(self, warnings: Sequence[str]) -> None:
-        self.view = self.view.model_copy(update={"warnings": (*self.view.warnings, *warnings)})
+        self.view = self.view.model_copy(update={"warnings": (*self.view.warnings, *map(escaped, warnings))})
 
     def finish(self, state: JobState, failure: Failure | None = None) -> None:
         self.view = self.view.model_copy(update={"state": state, "failure": failure})

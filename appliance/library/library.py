@@ -1,8 +1,10 @@
 """Runs each pull as a job, in a thread of its own. A pull stays in the store until it ends, so it outlives a kill."""
 
+import contextlib
 import logging
 import shutil
 import threading
+from collections.abc import Iterator
 
 from appliance.errors import Conflict, NotFound
 from appliance.home import Home
@@ -69,27 +71,37 @@ class Library:
         return self._find(job_id).view
 
     def cancel(self, job_id: str) -> JobView:
+        """Ends a running job, or forgets a failed one. What either has saved is deleted."""
         job = self._find(job_id)
         job.interrupt()
         job.finished.wait()
+        if job.view.state == "failed":
+            self._forget_failures(job.view.model)
         return job.view
 
     def discard_pull(self, wanted: str) -> bool:
-        """Cancels the pull of this name or REF, and deletes what a failed one has saved. Tells if there was either."""
+        """Cancels the pull of this name or REF, and forgets those that have failed. Tells if there was either."""
         pulls = [job for job in self.jobs() if wanted in (job.model, job.source) and job.state != "done"]
         cancelled = [self.cancel(job.id) for job in pulls if job.state == "running"]
-        folders = {self._home.download_folder(name) for name in (wanted, *(job.model for job in pulls))}
-        with self._lock:
-            in_use = {self._home.download_folder(job.view.model) for job in self._running()}
-            saved = [folder for folder in folders - in_use if folder.exists()]
-            for folder in saved:
-                shutil.rmtree(folder)
-        return bool(cancelled or saved)
+        forgotten = [name for name in {wanted, *(job.model for job in pulls)} if self._forget_failures(name)]
+        return bool(cancelled or forgotten)
 
     def delete_file(self, model: StoredModel) -> None:
         """Only a file that Moebox made has a QUANT in its source. The user's own is never deleted."""
         if parse_ref(model.source).quant:
-            delete_model(self._home.model_file(model.name))
+            with _deleting():
+                delete_model(self._home.model_file(model.name))
+
+    def _forget_failures(self, name: str) -> bool:
+        """Tells if there was a failed job of this name, or bytes that one saved, perhaps under an earlier daemon."""
+        folder = self._home.download_folder(name)
+        with self._lock, _deleting():
+            jobs = [job.view for job in self._jobs.values() if job.view.model == name]
+            has_saved = folder.exists() and all(job.state != "running" for job in jobs)
+            if has_saved:
+                shutil.rmtree(folder)
+            failed = [self._jobs.pop(job.id) for job in jobs if job.state == "failed"]
+        return has_saved or bool(failed)
 
     def _find(self, job_id: str) -> Job:
         if job := self._jobs.get(job_id):
@@ -115,9 +127,11 @@ class Library:
         state, failure = self._attempt(job, ref, name)
         try:
             if state == "done" or not self._closed:  # otherwise the next daemon resumes it
-                self._store.remove_pull(name)
-                if state != "failed":
+                if state != "failed":  # first, since the store may need the space
                     shutil.rmtree(self._home.download_folder(name), ignore_errors=True)
+                self._store.remove_pull(name)
+        except MoeboxError as error:
+            log.warning("the next daemon will try the pull of %s again: %s", ref, error)
         finally:
             log.info("the pull of %s ended: %s", ref, failure.cause if failure else state)
             for warning in job.view.warnings:
@@ -140,6 +154,15 @@ class Library:
             log.exception("the pull of %s met a bug", ref)
             return "failed", Failure.of_bug(error)
         return "done", None
+
+
+@contextlib.contextmanager
+def _deleting() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = f"cannot delete {error.filename} ({error.strerror})"
+        raise MoeboxError(cause, "make the data folder writable, and try again") from error
 
 
 def _taken(name: str, source: str) -> Conflict:

@@ -148,7 +148,7 @@ def control_api(services: Services) -> APIBlueprint:
 
     @api.post("/jobs/<id>/cancel", responses={200: JobView})
     def cancel_job(path: JobPath) -> Response:
-        """Cancels a job, and deletes what it has downloaded."""
+        """Cancels a running job, or forgets a failed one, and deletes what it has downloaded."""
         return _json(services.cancel_job(path.id))
 
     return api

@@ -9,6 +9,7 @@ import pytest
 
 from appliance.errors import Conflict
 from appliance.library import download
+from appliance.library.conversion import converted_bytes
 from appliance.library.job import Job
 from appliance.library.library import Library
 from appliance.library.refs import parse_ref
@@ -137,6 +138,46 @@ def test_a_disk_that_fills_keeps_the_bytes_until_they_are_discarded(pull, librar
     assert "No space left" in pull("org/tiny").failure.cause
     assert saved(home)
     assert library.discard_pull("org/tiny") and not saved(home)
+    assert not library.jobs() and not library.discard_pull("org/tiny")
+
+
+def test_a_failed_pull_that_saved_nothing_can_be_discarded(pull, library):
+    assert pull("org/none").state == "failed"
+    assert library.discard_pull("none") and not library.jobs()
+
+
+def test_cancelling_a_failed_job_spares_the_bytes_of_its_second_try(pull, library, hub, home, weights):
+    hub.faults = [HEADER, *[503] * 4, HEADER, "stall"]
+    failed, running = pull("org/tiny"), library.pull(parse_ref("org/tiny"), None)
+    wait_for(lambda: library.job(running.id).progress.done_bytes == len(weights) // 2)
+    assert library.cancel(failed.id).state == "failed"
+    assert saved(home) and [job.id for job in library.jobs()] == [running.id]
+
+
+@pytest.mark.parametrize(
+    ("config", "stored", "kind", "converted"),
+    [
+        ({"torch_dtype": "bfloat16"}, 64, "Q8_0", 34),
+        ({"dtype": "float32"}, 128, "Q8_0", 34),
+        ({"quantization_config": {"quant_method": "fp8"}}, 32, "Q8_0", 34),
+        ({"quantization_config": {"quant_method": "fp8"}, "dtype": "float32"}, 32, "BF16", 64),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, 17, "Q4_0", 17),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, 64, "F32", 128),
+    ],
+)
+def test_the_room_for_32_weights_follows_from_how_they_are_stored(config, stored, kind, converted):
+    assert converted_bytes(stored, config, kind) == converted
+
+
+def test_an_fp8_checkpoint_is_refused_before_its_weights_where_only_they_would_fit(
+    pull, hub, checkpoint_folder, monkeypatch
+):
+    hub.add_folder("org/moe", checkpoint_folder)
+    files, fp8 = hub.repos["org/moe"], {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    files["config.json"] = json.dumps(json.loads(files["config.json"]) | {"quantization_config": fp8}).encode()
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1.8 * sum(map(len, files.values()))))
+    assert "is free" in pull("org/moe").failure.cause
+    assert not hub.ranges("model.safetensors")
 
 
 @pytest.mark.parametrize("path", ["../../../../x.gguf", "{outside}/x.gguf"])

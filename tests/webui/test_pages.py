@@ -19,7 +19,7 @@ from appliance.workers.supervisor import Supervisor
 from engine.planner.machine import Cpu, Gpu, Limits, Machine, Node
 from tests.support.daemon import wait_for
 from tests.support.hub import loopback_hub
-from tests.support.models import tiny_gguf
+from tests.support.models import tiny_checkpoint, tiny_gguf
 from tests.support.needs import GRANITE
 
 KEY = "the-admin-key"
@@ -171,17 +171,27 @@ def test_a_failed_pull_shows_its_remedy_and_can_be_tried_again(owner, services, 
 def test_discarding_a_failed_pull_keeps_a_model_of_its_name(owner, services, model_file):
     model_file.unlink()
     for name in (NAME, "other"):
-        assert finish(services, services.pull(str(model_file), name)).state == "failed"
+        for _ in range(2):
+            assert finish(services, services.pull(str(model_file), name)).state == "failed"
         assert "Failed" not in words(press(owner, "/models", "Discard"))
     assert [model.name for model in services.models()] == [NAME]
+    assert [job.state for job in services.jobs()] == ["done"]
 
 
-def test_a_models_page_shows_its_plan_and_its_log_as_text(owner, services, home, model_file):
+def test_a_finished_pull_shows_the_converters_warnings(owner, services, tmp_path):
+    folder = tiny_checkpoint(tmp_path / "ragged", "llama", intermediate_size=48)
+    (warning,) = finish(services, services.pull(str(folder))).warnings
+    assert "kept as F16" in warning and warning in words(owner.get("/models"))
+
+
+def test_a_models_page_shows_its_plan_and_its_log_as_text(owner, services, home, model_file, monkeypatch):
+    plan = services.plan(NAME)  # the next would quote another figure for the free memory or the load
+    monkeypatch.setattr(services, "plan", lambda _: plan)
     Log(home.log_file(NAME)).note(MARKUP)
     response = owner.get(f"/models/{NAME}")
     assert MARKUP in words(response)
     assert MARKUP not in response.text
-    assert all(reason in words(response) for reason in services.plan(NAME).reasons)
+    assert all(reason in words(response) for reason in plan.reasons)
 
 
 @pytest.mark.parametrize(
