@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from gguf import GGMLQuantizationType
 
@@ -40,6 +41,11 @@ class OpCost:
     @property
     def held_bytes(self) -> int:
         return sum(self.tensors.values())
+
+    @cached_property
+    def work(self) -> str:
+        """The same for ops that take the same time, as those of like layers do."""
+        return repr(replace(self, block=None, tensors={}, cache=self.cache and replace(self.cache, id=0)))
 
 
 def list_costs(graph: Graph) -> tuple[OpCost, ...]:

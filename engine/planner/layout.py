@@ -9,7 +9,7 @@ from engine.planner.plan import HOST, Purpose, Residence, cache_bytes
 from engine.planner.problem import Problem
 from engine.planner.sizing import Sizing
 
-LEAST_RESIDENT = 0.1  # of the host's weights, when the rest are read from disk
+LEAST_RESIDENT = 0.1  # from disk, RAM must hold what every token reads, or else this share of the weights
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,8 @@ def lay_out(problem: Problem, sizing: Sizing, devices: tuple[str, ...], *, from_
     residence: Residence = "arenas" if host.arenas else "mapped"
     if from_disk and own.total() > host.budget:
         residence = "disk"
-        resident = max(int(LEAST_RESIDENT * host_weights), host_weights - (own.total() - host.budget))
+        least = min(own["weights"], int(LEAST_RESIDENT * host_weights))
+        resident = max(least, host_weights - (own.total() - host.budget))
         own["weights"] = min(own["weights"], resident)
         own["experts"] = resident - own["weights"]
 

@@ -23,8 +23,8 @@ def costly_settings(problem: Problem, layout: Layout, pose: Pose) -> list[str]:
     def warnings(names: list[str]) -> list[str]:
         freed = pose(problem.settings.model_copy(update=dict.fromkeys(names)))
         losses = " and ".join(_losses(problem, layout, freed, solve(freed)))
-        flags = " and ".join(map(flag_name, names))
-        return [f"{flags}, as set, {'slows' if len(names) == 1 else 'slow'} {losses}"] if losses else []
+        verb = "slows" if len(names) == 1 else "together slow"
+        return [f"{', '.join(map(flag_name, names))}, as set, {verb} {losses}"] if losses else []
 
     together = warnings(given) if given else []
     alone = [each for name in given for each in warnings([name])] if together and len(given) > 1 else []

@@ -61,19 +61,22 @@ class _Step:
     def rate(self) -> Rate:
         cards = {card.device: card for card in self._layout.cards}
         self._spend(STEP_SECONDS + LOGIT_SECONDS * self._problem.footprint.vocab_size, OVERHEAD)
+        on_host = self._layout.devices.count(HOST)
+        on_cards = len(self._layout.devices) - on_host
+        self._spend(on_host * self._barrier_seconds + on_cards * self._launch_seconds, OVERHEAD)
         before = HOST
+        timed: dict[tuple[str, str], tuple[float, str]] = {}
         for cost, device in zip(self._problem.costs, self._layout.devices, strict=True):
             if device != before:
                 self._spend(HAND_OFF_SECONDS, HAND_OFFS)
-            if device != HOST:
-                seconds, cause = self._on_card(cost, cards[device], 1.0)
-                self._spend(max(0.0, seconds - self._idle) if cost.beside_experts else seconds, cause)
-                self._spend(self._launch_seconds, OVERHEAD)
-            elif cost.experts and before != HOST:
+            if cost.experts and device == HOST and before != HOST:
                 self._share_experts(cost, cards[before])
             else:
-                self._spend(*self._on_host(cost, 1.0))
-                self._spend(self._barrier_seconds, OVERHEAD)
+                if (key := (cost.work, device)) not in timed:
+                    timed[key] = self._on_host(cost, 1.0) if device == HOST else self._on_card(cost, cards[device], 1.0)
+                seconds, cause = timed[key]
+                overlapped = self._idle if cost.beside_experts and device != HOST else 0.0
+                self._spend(seconds - overlapped if seconds > overlapped else 0.0, cause)
             if cost.cache:
                 self._idle = 0.0
             before = device
