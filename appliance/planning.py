@@ -32,8 +32,11 @@ def preview(
     home: Home, model: ModelFile, settings: Settings, name: str | None, quants: Mapping[str, int] | None = None
 ) -> Plan:
     """The plan that a model would get now. `name` is its name in the library. The first call probes the machine."""
-    graph = build_graph(model)
-    return _plan(home, measured(detect_machine(), home), model, graph, settings, name, quants=quants)
+    graph, detected = build_graph(model), detect_machine()
+    probed = measured(detected, home)
+    # Why the probe could not run changes by the second, and the plan already says that its speeds are guesses.
+    machine = detected if probed.nodes == detected.nodes else probed
+    return _plan(home, machine, model, graph, settings, name, quants=quants)
 
 
 @contextlib.contextmanager

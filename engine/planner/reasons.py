@@ -49,7 +49,7 @@ def explain_speed(problem: Problem, layout: Layout) -> Iterator[str]:
     yield f"Prefill: {format_rate(prefill.tokens_a_second)} tokens/s for a prompt of {prompt:,}, {_bound(prefill)}."
 
     rate = read_rate(problem.host, layout.host_weights, layout.residence)
-    source = "by the machine's own figures" if problem.host.measured else "a guess, since the machine was not probed"
+    source = "by the machine's own figures" if problem.host.measured else "a guess, as the probe has not run"
     assumed = ["nothing else runs", f"the threads read {rate / 1e9:.0f} GB/s ({source})"]
     if layout.cards:
         assumed.append("each card reaches its profile's share of its peak")
