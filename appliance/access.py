@@ -118,6 +118,11 @@ def csrf_token() -> str:
     return str(session.get(CSRF_FIELD, ""))
 
 
+def wants_page() -> bool:
+    """Whether a browser is going to this address, and should be answered with a page."""
+    return not request.path.startswith(API_PREFIXES) and "text/html" in request.headers.get("Accept", "")
+
+
 def _check_request() -> AnyResponse | None:
     guard = _guard()
     if request.endpoint in guard.public:
@@ -137,7 +142,7 @@ def _send_to_login(login: str | None) -> AnyResponse:
     if login and not request.path.startswith(API_PREFIXES):
         if "HX-Request" in request.headers:  # htmx would follow a redirect, and swap the login into the page
             return Response(status=401, headers={"HX-Redirect": url_for(login)})
-        if request.method == "GET" and "text/html" in request.headers.get("Accept", ""):
+        if request.method == "GET" and wants_page():
             return redirect(url_for(login))
     raise Unauthorized("this needs a key", "send it as `Authorization: Bearer KEY` or `x-api-key: KEY`")
 

@@ -1,6 +1,7 @@
 """The console. Its pages call the appliance's services, and nothing beneath them."""
 
 from flask import Blueprint, Flask
+from werkzeug.exceptions import HTTPException
 
 from appliance.access import logged_in, register_login
 from appliance.services import Services
@@ -8,7 +9,7 @@ from engine.errors import MoeboxError
 from engine.units import MIB, format_bytes, format_rate
 from webui import chat, login, machine, models
 from webui.context import attach_services
-from webui.errors import error_page, sentence
+from webui.errors import error_page, http_error_page, sentence
 
 
 def register(app: Flask, services: Services) -> None:
@@ -19,6 +20,7 @@ def register(app: Flask, services: Services) -> None:
         console.register_blueprint(pages.blueprint)
     console.register_error_handler(MoeboxError, error_page)
     app.register_blueprint(console)
+    app.register_error_handler(HTTPException, http_error_page)  # an unknown address belongs to no blueprint
 
     app.jinja_env.filters.update(
         bytes=format_bytes, mib=lambda mib: format_bytes(mib * MIB), sentence=sentence, rate=format_rate

@@ -23,7 +23,7 @@ class Problem(Failure):
 
 def answer_errors(app: Flask) -> None:
     app.register_error_handler(MoeboxError, _on_refusal)
-    app.register_error_handler(HTTPException, _on_http_error)
+    app.register_error_handler(HTTPException, answer_http_error)
 
 
 def _on_refusal(error: MoeboxError) -> Response:
@@ -33,7 +33,7 @@ def _on_refusal(error: MoeboxError) -> Response:
     return _respond(status, error, "invalid_api_key" if status == 401 else None)
 
 
-def _on_http_error(error: HTTPException) -> Response:
+def answer_http_error(error: HTTPException) -> Response:
     status, where = error.code or 500, f"{request.method} {request.path:.200}"
     limit = format_bytes(current_app.config["MAX_CONTENT_LENGTH"])
     explained = {

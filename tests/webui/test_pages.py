@@ -112,6 +112,16 @@ def test_logging_in_and_out(visitor):
     assert visitor.get("/partials/shelves", headers={"HX-Request": "true"}).headers["HX-Redirect"] == "/login"
 
 
+def test_a_wrong_address_or_a_bug_is_a_page_for_a_browser_and_json_for_the_api(owner, services, monkeypatch):
+    for path in ("/nowhere", f"/start/{NAME}"):
+        response = owner.get(path)
+        assert response.status_code == 404 and f"There is no page at {path}." in words(response)
+    monkeypatch.setattr(services, "jobs", lambda: 1 / 0)
+    response = owner.get("/models")
+    assert response.status_code == 500 and "met a bug in Moebox. Report it" in words(response)
+    assert {owner.get(path).mimetype for path in ("/api/v1/nowhere", "/api/v1/jobs")} == {"application/problem+json"}
+
+
 def test_the_machine_page_shows_limits_odd_nodes_and_unused_cards(owner, monkeypatch):
     machine = Machine(
         Cpu("Xeon Gold 6430", "x86_64", 2, ("avx2", "fma", "f16c")),
