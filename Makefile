@@ -5,6 +5,8 @@ BIN := .venv/bin
 .PHONY: setup run test test-full lint peer clean
 # The targets share one virtual environment, and pip cannot install into it twice at once.
 .NOTPARALLEL:
+# Container images often set this, and each of the tests' many child processes would compile Moebox afresh.
+unexport PYTHONDONTWRITEBYTECODE
 
 setup:
 	@scripts/setup.sh

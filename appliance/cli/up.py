@@ -29,9 +29,9 @@ def up(
 ) -> None:
     if runtime == "docker":
         raise MoeboxError("this version cannot run workers in Docker", "use --runtime process")
-    _log_to_stderr()
     home = Home.from_environment()
     with home.claim(), contextlib.closing(Store(home.store_file)) as store, listen(host, port) as listener:
+        _log_to_stderr()
         given_key = key_from_environment()
         key, session_secret = given_key or keep_key(home.key_file), keep_key(home.session_file)
         url = local_url(listener)

@@ -14,7 +14,16 @@ import pytest
 from appliance.cli.main import COMMANDS
 from engine.settings import Settings, flag_name
 from tests.support import fake_worker
-from tests.support.daemon import MOEBOX, children_of, environment, is_running, run_cli, running_daemon, wait_for
+from tests.support.daemon import (
+    MOEBOX,
+    call_cli,
+    children_of,
+    environment,
+    is_running,
+    run_cli,
+    running_daemon,
+    wait_for,
+)
 from tests.support.hub import PREFIX, loopback_hub
 
 MANUAL = (Path(__file__).parents[2] / "docs/cli.md").read_text()
@@ -63,30 +72,30 @@ def test_the_manual_has_every_command_and_setting():
     ],
 )
 def test_a_mistake_gets_one_message(tmp_path, arguments, words):
-    assert words in refusal(run_cli(environment(tmp_path), *arguments))
+    assert words in refusal(call_cli(environment(tmp_path), *arguments))
 
 
 def test_up_explains_why_it_cannot_start(tmp_path, fake_daemon):
-    assert f"another daemon is using {fake_daemon.home}" in refusal(fake_daemon.cli("up", "--port", 0))
-    assert succeeds(fake_daemon.cli("ls")).startswith("NAME")
+    assert f"another daemon is using {fake_daemon.home}" in refusal(fake_daemon.call("up", "--port", 0))
+    assert succeeds(fake_daemon.call("ls")).startswith("NAME")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        assert f"port {port} is in use" in refusal(run_cli(environment(tmp_path), "up", "--port", port))
+        assert f"port {port} is in use" in refusal(call_cli(environment(tmp_path), "up", "--port", port))
     (tmp_path / "file").touch()
-    assert "cannot write to the data folder" in refusal(run_cli(environment(tmp_path / "file"), "up", "--port", 0))
+    assert "cannot write to the data folder" in refusal(call_cli(environment(tmp_path / "file"), "up", "--port", 0))
 
 
 def test_a_client_finds_the_daemon_past_any_proxy_and_needs_its_key(tmp_path, fake_daemon, hub):
     env = environment(tmp_path, MOEBOX_URL=f"{fake_daemon.url}/", HTTP_PROXY=hub.url, NO_PROXY="", no_proxy="")
-    assert "set MOEBOX_API_KEY" in refusal(run_cli(env, "ls"))
-    assert "the key is wrong" in refusal(run_cli(env | {"MOEBOX_API_KEY": "wrong"}, "ls"))
+    assert "set MOEBOX_API_KEY" in refusal(call_cli(env, "ls"))
+    assert "the key is wrong" in refusal(call_cli(env | {"MOEBOX_API_KEY": "wrong"}, "ls"))
     assert not hub.seen
 
 
 def test_start_fails_with_the_workers_cause(fake_daemon, gguf_file):
     succeeds(fake_daemon.cli("pull", gguf_file.name, "--name", "refuses", cwd=gguf_file.parent))
     assert refusal(fake_daemon.cli("start", "refuses")) == "moebox: the weights are wrong: mend them"
-    succeeds(fake_daemon.cli("rm", "refuses"))
+    succeeds(fake_daemon.call("rm", "refuses"))
 
 
 def test_a_killed_daemon_takes_its_workers_and_the_next_resumes_all(tmp_path, hub, gguf_file):
@@ -131,10 +140,10 @@ def test_from_a_hub_to_a_chat(tmp_path, hub, checkpoint_folder):
             0o700,
             0o600,
         )
-        assert "org/tiny:Q8_0" in succeeds(daemon.cli("pull", "org/tiny"))
-        succeeds(daemon.cli("start", "org/tiny", "--context", 256, "--chat-template", template))
-        succeeds(daemon.cli("start", "tiny", "--threads", 1))
-        (model,) = json.loads(succeeds(daemon.cli("ls", "--json")))
+        assert "org/tiny:Q8_0" in succeeds(daemon.call("pull", "org/tiny"))
+        succeeds(daemon.call("start", "org/tiny", "--context", 256, "--chat-template", template))
+        succeeds(daemon.call("start", "tiny", "--threads", 1))
+        (model,) = json.loads(succeeds(daemon.call("ls", "--json")))
         assert (model["name"], model["state"]) == ("tiny", "ready")
         assert model["size_bytes"] == Path(model["path"]).stat().st_size
         settings = Settings(context=256, threads=1, chat_template="{{ messages[0].content }}\n.")
@@ -152,10 +161,10 @@ def test_from_a_hub_to_a_chat(tmp_path, hub, checkpoint_folder):
 
         with subprocess.Popen([*MOEBOX, "logs", "tiny", "-f"], env=daemon.env, stdout=subprocess.PIPE) as follower:
             assert b"starting" in follower.stdout.readline()
-            assert succeeds(daemon.cli("stop", "tiny")) == "tiny is stopped.\n"
+            assert succeeds(daemon.call("stop", "tiny")) == "tiny is stopped.\n"
             assert not children_of(daemon.process.pid)
             assert any(line.endswith(b"stopped\n") for line in follower.stdout)
-            assert "My secret" not in succeeds(daemon.cli("logs", "tiny"))
-            succeeds(daemon.cli("rm", "tiny"))
+            assert "My secret" not in succeeds(daemon.call("logs", "tiny"))
+            succeeds(daemon.call("rm", "tiny"))
             assert follower.wait(60) == 0
         assert not list(daemon.home.glob("*/*"))

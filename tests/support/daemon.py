@@ -1,6 +1,7 @@
 """A real `moebox up`, on a free loopback port."""
 
 import contextlib
+import io
 import os
 import signal
 import subprocess
@@ -9,8 +10,11 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import httpx
+
+from appliance.cli.main import main
 
 MOEBOX = (sys.executable, "-m", "appliance")
 
@@ -32,6 +36,22 @@ def environment(home, **env):
 def run_cli(env, *args, **options):
     command = [*MOEBOX, *map(str, args)]
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=1800, **options)
+
+
+def call_cli(env, *args):
+    """As `run_cli`, but in this process, which saves a second of imports. Not for a command that goes on to serve."""
+    argv, status = ["moebox", *map(str, args)], 0
+    with (
+        mock.patch.dict(os.environ, env, clear=True),
+        mock.patch.object(sys, "argv", argv),
+        contextlib.redirect_stdout(io.StringIO()) as stdout,
+        contextlib.redirect_stderr(io.StringIO()) as stderr,
+    ):
+        try:
+            main()
+        except SystemExit as ending:
+            status = ending.code or 0
+    return subprocess.CompletedProcess(argv, status, stdout.getvalue(), stderr.getvalue())
 
 
 def children_of(pid):
@@ -62,6 +82,10 @@ class Daemon:
     def cli(self, *args, **options):
         """Runs `moebox ARGS` against this daemon, and returns the CompletedProcess, whatever its exit status."""
         return run_cli(self.env, *args, **options)
+
+    def call(self, *args):
+        """As `cli`, by way of `call_cli`."""
+        return call_cli(self.env, *args)
 
     def output(self):
         return self.output_file.read_text()
