@@ -1,4 +1,16 @@
 import os
 
+import pytest
+
 # The reference backend's matrices are tiny, so more threads only spin against those of the kernels.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_data_folder(tmp_path_factory):
+    """No test reads the developer's own profiles and keys, or writes to their library."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("MOEBOX_") and "_TEST_" not in name]:
+            patch.delenv(name)
+        patch.setenv("MOEBOX_HOME", str(tmp_path_factory.mktemp("home")))
+        yield

@@ -29,6 +29,8 @@ USERS_MISTAKE = 2
 
 
 def main() -> None:
+    # numpy would start a thread a core, and they spin. Nothing here multiplies matrices with it. Children inherit this.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         _dispatch(*sys.argv[1:])
     except MoeboxError as error:

@@ -4,7 +4,7 @@ import contextlib
 import fcntl
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,9 +19,8 @@ from engine.convert.families.quantization import BlockFp8
 from engine.convert.sampling import add_sampling
 from engine.convert.vocabulary import add_vocabulary
 from engine.errors import MoeboxError
+from engine.modelfile.mapping import Progress
 from engine.units import format_bytes
-
-Progress = Callable[[int, int], None]  # bytes of weights written, and their total
 
 
 def convert(source: Path, out: Path, kind: OutputType, progress: Progress | None = None) -> list[str]:

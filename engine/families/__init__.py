@@ -6,6 +6,7 @@ from engine.errors import MoeboxError
 from engine.families import deepseek2, glm4moe, gpt_oss, granitemoe, llama, qwen
 from engine.graph.builder import Builder
 from engine.graph.graph import Graph
+from engine.modelfile.metadata import Metadata
 from engine.modelfile.model import ModelFile
 from engine.modelfile.weight_types import require_runnable
 
@@ -31,6 +32,7 @@ def build_graph(model: ModelFile) -> Graph:
             f"choose a model of one of these: {', '.join(FAMILIES)}",
         )
     net = Builder(model, architecture)
+    _refuse_variants(net.keys)
     FAMILIES[architecture](net)
     graph = net.finish()
     require_runnable(graph.tensors)
@@ -38,3 +40,14 @@ def build_graph(model: ModelFile) -> Graph:
     if tokens in model.metadata and model.metadata.length(tokens) != graph.vocab_size:
         raise model.metadata.invalid(tokens, f"does not list the {graph.vocab_size:,} tokens that the weights have")
     return graph
+
+
+def _refuse_variants(keys: Metadata) -> None:
+    """Keys that change what a model computes, and that no family here follows."""
+    variants = {
+        "attends in both directions, as embedding models do": not keys.flag("attention.causal", True),
+        "scales attention by position": keys.number("attention.temperature_scale", 0.0),
+    }
+    for what, present in variants.items():
+        if present:
+            raise MoeboxError(f"{keys.source} {what}, which is not supported", "choose another model")

@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-from engine.errors import MoeboxError
 from engine.families.blocks import output_head
 from engine.families.feed_forward import Router, Scoring, experts, feed_forward, read_router
-from engine.families.rope import Rotary, rotary
+from engine.families.rope import Rotary, YarnWays, rotary
 from engine.graph.builder import Builder
 from engine.graph.ops import Buffer, LatentAttention
 from engine.graph.weights import Weight
@@ -17,13 +16,11 @@ KIMI_K2 = (384, 50000.0)  # its experts, and its RoPE base
 
 def forward(net: Builder) -> None:
     keys = net.keys.under("attention")
-    if keys.number("temperature_scale", 0.0):
-        raise MoeboxError(f"{keys.source} scales attention by position, which is not supported", "choose another model")
     # With the _mla keys, the plain ones describe the cache instead.
     suffix = "_mla" if "key_length_mla" in keys else ""
     key_size, value_size = (keys.integer(f"{name}_length{suffix}", least=1) for name in ("key", "value"))
     net.keys.integer("rope.dimension_count", most=key_size - 1)
-    rope = rotary(net, key_size, interleaved=True, beta_fast=_beta_fast(net))
+    rope = rotary(net, key_size, interleaved=True, yarn=_yarn(net))
     dense_layers = net.keys.integer("leading_dense_block_count", 0)
 
     x = net.embed()
@@ -74,13 +71,14 @@ def _by_head(net: Builder, name: str, heads: int, rows: int, columns: int) -> We
     return net.weight(f"{name}.weight", heads, rows, columns)
 
 
-def _beta_fast(net: Builder) -> float:
-    keys = net.keys
+def _yarn(net: Builder) -> YarnWays:
+    keys, multiplier = net.keys, "rope.scaling.yarn_log_multiplier"  # other architectures mean another thing by it
+    ways = YarnWays(score_growth=keys.positive(multiplier) if keys.number(multiplier, 0.0) else 0.0)
     is_kimi = (keys.integer("expert_count", 0), keys.number("rope.freq_base", 0.0)) == KIMI_K2
     if not is_kimi or "rope.scaling.yarn_beta_fast" in keys:
-        return 32.0
+        return ways
     net.notes.append("The file names no beta_fast for YaRN, so it is 1, as in Kimi K2.")
-    return 1.0
+    return replace(ways, beta_fast=1.0)
 
 
 def _router(net: Builder) -> Router:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from gguf import ExpertGatingFuncType
 
+from engine.errors import MoeboxError
 from engine.graph.builder import Builder
 from engine.graph.ops import SWIGLU, Buffer, Experts, FeedForward, Gating, Groups, Route
 from engine.graph.weights import Linear
@@ -51,6 +52,11 @@ def feed_forward(net: Builder, x: Buffer, suffix: str = "") -> Buffer:
 
 def experts(net: Builder, x: Buffer, router: Router, gating: Gating = SWIGLU) -> Buffer:
     """The routed experts, plus the shared one if the layer has it."""
+    if net.has("ffn_down.0.weight"):
+        raise MoeboxError(
+            f"{net.keys.source} holds a tensor for each expert, a layout that was given up in April 2024",
+            "use a newer GGUF file of this model, or convert its checkpoint",
+        )
     routing = net.emit(
         Route,
         2 * router.active,

@@ -25,10 +25,19 @@ class Rotary:
         )
 
 
-def rotary(
-    net: Builder, head_size: int, *, interleaved: bool, whole_bounds: bool = True, beta_fast: float = 32.0
-) -> Rotary:
-    """`beta_fast` is for a file without that key. `whole_bounds` rounds the ends of YaRN's ramp outwards."""
+@dataclass(frozen=True)
+class YarnWays:
+    """Where a family departs from the usual YaRN."""
+
+    whole_bounds: bool = True  # the ends of the ramp are rounded outwards
+    beta_fast: float = 32.0  # for a file without that key
+    score_growth: float = 0.0  # with it, whole scores are sharpened in place of the rotated values
+
+
+USUAL_YARN = YarnWays()
+
+
+def rotary(net: Builder, head_size: int, *, interleaved: bool, yarn: YarnWays = USUAL_YARN) -> Rotary:
     keys = net.keys.under("rope")
     size = keys.integer("dimension_count", head_size, least=2, most=min(head_size, MAX_ROTATED))
     if size % 2:
@@ -43,14 +52,13 @@ def rotary(
         )
     factor_key = "scaling.factor" if "scaling.factor" in keys else "scale_linear"
     factor = keys.positive(factor_key) if kind != "none" and keys.number(factor_key, 0.0) else 1.0  # 0 is unscaled
-    slowed = _yarn_ramp(net, base, size, whole_bounds, beta_fast) if kind == "yarn" else 1.0
+    slowed = _yarn_ramp(net, base, size, yarn) if kind == "yarn" else 1.0
     frequencies *= 1 - slowed + slowed / factor
 
-    # YaRN sharpens attention: by lengthening the rotated values, or where DeepSeek's key says so, on whole scores.
     magnitude, score_scale = keys.positive("scaling.attn_factor", 1.0), 1.0
     if kind == "yarn" and factor > 1:
-        if keys.number("scaling.yarn_log_multiplier", 0.0):
-            score_scale = (1 + keys.positive("scaling.yarn_log_multiplier") * math.log(factor)) ** 2
+        if yarn.score_growth:
+            score_scale = (1 + yarn.score_growth * math.log(factor)) ** 2
         else:
             magnitude *= 1 + 0.1 * math.log(factor)
     divisors = net.optional("rope_freqs.weight", size // 2)
@@ -58,7 +66,7 @@ def rotary(
     return Rotary(angles, interleaved, score_scale)
 
 
-def _yarn_ramp(net: Builder, base: float, size: int, whole_bounds: bool, beta_fast: float) -> NDArray[np.float64]:
+def _yarn_ramp(net: Builder, base: float, size: int, yarn: YarnWays) -> NDArray[np.float64]:
     """0 for the pairs that turn many times within the original context, rising to 1 for those that hardly turn."""
     keys = net.keys.under("rope.scaling")
     if base <= 1:
@@ -66,9 +74,9 @@ def _yarn_ramp(net: Builder, base: float, size: int, whole_bounds: bool, beta_fa
     context = keys.integer("original_context_length", net.keys.integer("context_length"), least=1)
     low, high = (
         size / 2 * math.log(context / (math.tau * turns), base)
-        for turns in (keys.positive("yarn_beta_fast", beta_fast), keys.positive("yarn_beta_slow", 1.0))
+        for turns in (keys.positive("yarn_beta_fast", yarn.beta_fast), keys.positive("yarn_beta_slow", 1.0))
     )
-    if whole_bounds:
+    if yarn.whole_bounds:
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, size - 1)
     return np.interp(np.arange(size // 2, dtype=np.float64), (low, max(high, low + 0.001)), (0, 1))

@@ -39,7 +39,3 @@ class Graph:
     @property
     def experts(self) -> int:
         return max((op.count for op in self.ops if isinstance(op, Experts)), default=0)
-
-    @property
-    def active_experts(self) -> int:
-        return max((op.active for op in self.ops if isinstance(op, Experts)), default=0)

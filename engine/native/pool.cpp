@@ -8,6 +8,7 @@
 #include <chrono>
 #include <climits>
 #include <stdexcept>
+#include <utility>
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
@@ -101,6 +102,7 @@ void Pool::dispatch(int tasks, const void* body, Call call) {
   work(0);
   while (!spin_until([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
   }
+  if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
 }
 
 // A thread that is late from one round may claim a task of the next. That is sound: it reads the body after the claim,
@@ -113,7 +115,12 @@ void Pool::work(int thread) {
     while (is_left(share.load(std::memory_order_relaxed))) {
       const uint64_t claim = share.fetch_add(1, std::memory_order_acquire);
       if (!is_left(claim)) break;
-      call_(body_, static_cast<uint32_t>(claim), thread);
+      try {
+        call_(body_, static_cast<uint32_t>(claim), thread);
+      } catch (...) {
+        const std::lock_guard lock(failure_lock_);
+        failure_ = std::current_exception();
+      }
       ++finished;
     }
     if (finished && unfinished_.fetch_sub(finished, std::memory_order_release) == finished) return;

@@ -5,6 +5,8 @@
 
 #include <atomic>
 #include <cstdint>
+#include <exception>
+#include <mutex>
 #include <thread>
 #include <vector>
 
@@ -19,7 +21,7 @@ class Pool {
   int threads() const { return static_cast<int>(shares_.size()); }
   bool pinned_as_asked() const { return pinned_as_asked_; }
 
-  // Calls body(task, thread) for each task, and returns when all have ended. `body` must not throw.
+  // Calls body(task, thread) for each task, and returns when all have ended. If any threw, so does this.
   //
   // Each thread starts on its own run of consecutive tasks, so that it streams through memory, and then takes from the
   // others'. Nothing waits for a thread that holds no task, so a slow or sleeping core costs one task at most.
@@ -60,6 +62,8 @@ class Pool {
   std::vector<int> cpus_;
   std::vector<std::thread> workers_;
   bool pinned_as_asked_ = true;
+  std::mutex failure_lock_;
+  std::exception_ptr failure_;
   alignas(128) std::atomic<uint32_t> round_{0};
   std::atomic<bool> stopping_{false};
   const void* body_ = nullptr;

@@ -238,21 +238,51 @@ def test_a_step_outside_the_plan_is_refused(segments, message):
 
 
 @pytest.mark.skipif(len(ISAS) < 2, reason="this CPU has only the portable kernels")
-def test_a_kernel_that_disagrees_is_replaced_and_reported(monkeypatch):
+@pytest.mark.parametrize(
+    ("faulty", "mended", "named"),
+    [
+        ("multiply", True, ["for Q4_0", "for Q8_0"]),
+        ("multiply", False, ["kernels gave"]),
+        ("small_layer", False, ["kernels gave"]),
+    ],
+)
+def test_a_kernel_that_disagrees_is_replaced_and_reported(monkeypatch, faulty, mended, named):
     path, tokens = tiny_gguf("llama", "Q4_0"), random_tokens(9)
-    assert load(path)[0].degraded == ()
-    expected, real, seen = all_logits(*load(path), tokens), selfcheck.multiply, []
+    sound = load(path)
+    assert sound[0].degraded == ()
+    real, seen, adopted = getattr(selfcheck, faulty), [], set()
 
-    def wrong_in_prefill(kernels, stored, kind, x):
+    class Watched(selfcheck._native.Kernels):
+        def adopt(self, kind, other):
+            adopted.add(kind)
+            super().adopt(kind, other)
+
+    def wrong(kernels, *arguments):
         seen.append(kernels)  # the first are the portable ones
-        return real(kernels, stored, kind, x) * (1.01 if kernels is not seen[0] and len(x) > 4 else 1)
+        is_right = kernels is seen[0] or (mended and arguments[1] in adopted)
+        return real(kernels, *arguments) * (1 if is_right else 1.01)
 
-    monkeypatch.setattr(selfcheck, "multiply", wrong_in_prefill)
+    monkeypatch.setattr(selfcheck._native, "Kernels", Watched)
+    monkeypatch.setattr(selfcheck, faulty, wrong)
     backend, plan = load(path)
-    assert [note.split()[4] for note in backend.degraded] == ["Q4_0", "Q8_0"]
-    found = all_logits(backend, plan, tokens)
-    assert not np.array_equal(found, expected)  # the portable kernel sums in another order
+    assert all(name in note for name, note in zip(named, backend.degraded, strict=True))
+    found, expected = all_logits(backend, plan, tokens), all_logits(*sound, tokens)
+    assert not np.array_equal(found, expected)  # the portable kernels sum in another order
     np.testing.assert_allclose(found, expected, atol=0.1)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_an_overflow_in_a_norm_is_nan_and_not_zeros(tmp_path, isa):
+    down, _ = ggufs.read(tiny_gguf("llama"))[1]["blk.1.ffn_down.weight"]
+    down[0, 0] = 1e30
+    path = ggufs.edited(tiny_gguf("llama"), tmp_path / "huge.gguf", tensors={"blk.1.ffn_down.weight": down})
+    assert np.isnan(all_logits(*load(path, isa=isa), random_tokens(5))).all()
+
+
+def test_too_little_scratch_is_an_error_on_any_thread(monkeypatch):
+    monkeypatch.setattr("engine.backends.cpu.backend.thread_scratch_bytes", lambda _: 64)
+    with pytest.raises(RuntimeError, match="more scratch than was planned"):
+        load(tiny_gguf("llama"), threads=4)
 
 
 def test_a_file_that_changes_before_the_load_is_refused(tmp_path):

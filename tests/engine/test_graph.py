@@ -16,7 +16,7 @@ def test_a_graph_describes_its_model_and_uses_every_tensor():
     model = open_model(tiny_gguf("granitemoe"))
     graph = build_graph(model)
     assert (graph.architecture, graph.layers, graph.vocab_size, graph.context_length) == ("granitemoe", 2, 512, 2048)
-    assert (graph.experts, graph.active_experts, len(graph.caches)) == (8, 2, 2)
+    assert (graph.experts, len(graph.caches)) == (8, 2)
     assert {tensor.name for tensor in graph.tensors} == set(model.tensors)
 
 
@@ -46,6 +46,9 @@ def test_the_last_layers_experts_run_only_for_wanted_logits():
         ({"granitemoe.rope.freq_base": float("nan")}, {}, "freq_base is nan"),
         ({"granitemoe.rope.dimension_count": 66}, {}, "dimension_count is 66"),
         ({"granitemoe.rope.scaling.type": "longrope"}, {}, "RoPE scaling 'longrope'"),
+        ({"granitemoe.attention.causal": False}, {}, "attends in both directions"),
+        ({"granitemoe.attention.temperature_scale": 0.1}, {}, "scales attention by position"),
+        ({}, {"blk.0.ffn_down.0.weight": np.ones(4, np.float32)}, "a tensor for each expert.*use a newer GGUF"),
         ({"tokenizer.ggml.tokens": ["a", "b"]}, {}, "does not list the 512 tokens"),
     ],
 )

@@ -1,5 +1,8 @@
 """A kernel earns trust at load, by agreeing with the portable one on a slice of the real weights."""
 
+from collections.abc import Callable
+from dataclasses import astuple
+
 import numpy as np
 from gguf import GGMLQuantizationType
 
@@ -7,6 +10,7 @@ from engine.backends.cpu import _native
 from engine.backends.cpu.memory import Bytes, allocate
 from engine.backends.cpu.operands import Floats
 from engine.graph.graph import Graph
+from engine.graph.ops import SWIGLU
 from engine.modelfile.mapping import MappedWeights
 from engine.settings import Isa
 from engine.units import MIB
@@ -19,30 +23,63 @@ TOLERANCE = 2e-3  # of the largest result; the kernels may round an activation t
 def trusted_kernels(isa: Isa, graph: Graph, weights: MappedWeights) -> tuple[_native.Kernels, list[str]]:
     """The kernels of `isa`, with the portable one in place of any that disagrees with it, and a note for each such."""
     kernels, portable = _native.Kernels(isa), _native.Kernels("portable")
-    notes = {}
-    generator = np.random.default_rng(0)
-    for weight in {(each.type, each.shape[-1]): each for each in graph.tensors if len(each.shape) > 1}.values():
-        stored = weights.stored(weight)
-        rows = stored.reshape(-1, stored.shape[-1])[:ROWS]
+    all_portable = portable, [f"The {isa} kernels gave wrong results, so the slower portable ones run in their place."]
+    generator, notes = np.random.default_rng(0), []
+
+    def disagree(run: Callable[..., Floats], *arguments: object) -> bool:
+        expected, found = run(portable, *arguments), run(kernels, *arguments)
+        # Weights that hold NaN are no fault of the kernel; the request that meets them fails and says so.
+        return (
+            bool(np.isfinite(expected).all())
+            and not np.abs(found - expected).max() <= TOLERANCE * np.abs(expected).max()
+        )
+
+    for tensor in {(each.type, each.shape[-1]): each for each in graph.tensors if len(each.shape) > 1}.values():
+        stored = weights.stored(tensor)
         for tokens in TOKEN_COUNTS:
-            x = generator.standard_normal((tokens, weight.shape[-1]), np.float32)
-            expected, found = multiply(portable, rows, weight.type, x), multiply(kernels, rows, weight.type, x)
-            # Weights that hold NaN are no fault of the kernel; the request that meets them fails and says so.
-            if np.isfinite(expected).all() and not np.abs(found - expected).max() <= TOLERANCE * np.abs(expected).max():
-                kernels.adopt(weight.type, portable)
-                notes[weight.type] = (
-                    f"The {isa} kernel for {weight.type.name} gave wrong results on {weight.name}, "
+            x = generator.standard_normal((tokens, tensor.shape[-1]), np.float32)
+            trial = multiply, stored.reshape(-1, stored.shape[-1])[:ROWS], tensor.type, x
+            if disagree(*trial):
+                kernels.adopt(tensor.type, portable)
+                if disagree(*trial):
+                    return all_portable
+                notes.append(
+                    f"The {isa} kernel for {tensor.type.name} gave wrong results on {tensor.name}, "
                     "so the slower portable kernel runs in its place."
                 )
-    return kernels, list(notes.values())
+    if disagree(small_layer, generator.standard_normal((ROWS, ROWS), np.float32)):
+        return all_portable
+    return kernels, notes
 
 
 def multiply(kernels: _native.Kernels, stored: Bytes, kind: GGMLQuantizationType, x: Floats) -> Floats:
-    """x times the transpose of the stored matrix, by a program of one op."""
+    """x times the transpose of the stored matrix."""
     out = np.empty((len(x), len(stored)), np.float32)
-    shared, own = allocate(MIB + 2 * x.nbytes), allocate(MIB + 4 * x.shape[1])
-    program = _native.Program(kernels, 1, [], _native.Limits(len(x), 0, 1, []), shared, own)
     projection = _native.Projection(_native.Buffer(out, False), _native.Matrix(stored[None], kind), 1.0)
-    program.append(_native.Matmuls(_native.Buffer(x, False), [projection]))
-    program.run([([0] * len(x), 0, [], 0)], 0, 1)
+    _run(kernels, x, [_native.Matmuls(_native.Buffer(x, False), [projection])], [([0] * len(x), 0, [[0] * len(x)], 0)])
     return out
+
+
+def small_layer(kernels: _native.Kernels, square: Floats) -> Floats:
+    """The kernels that take no stored weights: a norm, attention with many queries and with one, and a gate."""
+    size, rows = len(square), np.empty((3, *square.shape), np.float32)
+    normed, mixed, out = (_native.Buffer(each, False) for each in rows)
+    memory, matrix = allocate(MIB), _native.Matrix(square.view(np.uint8)[None], GGMLQuantizationType.F32)
+    cache = _native.Cache(memory, GGMLQuantizationType.F16, 0, 1, size, size)
+    layer = [
+        _native.Norm(normed, _native.Buffer(square, False), [1.0] * size, 1e-6),
+        _native.Attention(mixed, normed, normed, normed, cache, 1 / size, 0, []),
+        _native.Experts(out, mixed, matrix, matrix, matrix, _native.Gating(*astuple(SWIGLU)), None),
+    ]
+    _run(kernels, square, layer, [([0] * (size - 1), 0, [[0, 1]], 0), ([0], size - 1, [[0, 1]], 0)])
+    return np.array(rows[2])
+
+
+def _run(
+    kernels: _native.Kernels, x: Floats, ops: list[object], segments: list[tuple[list[int], int, list[list[int]], int]]
+) -> None:
+    shared, own = allocate(MIB + 2 * x.nbytes), allocate(MIB + 4 * x.shape[1])
+    program = _native.Program(kernels, 1, [], _native.Limits(len(x), 0, 1, [2]), shared, own)
+    for op in ops:
+        program.append(op)
+    program.run(segments, 0, len(ops))

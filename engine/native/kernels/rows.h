@@ -64,7 +64,8 @@ void store_row(const float* x, int count, int type, u8* out) {
 void norm(const float* x, const float* weight, int count, float epsilon, float* out) {
   Floats squares{};
   each_vector(count, [&](int i, int lanes) { squares += load_some(x + i, lanes) * load_some(x + i, lanes); });
-  const float scale = 1 / __builtin_sqrtf(total(squares) / count + epsilon);
+  const float sum = total(squares);
+  const float scale = 1 / __builtin_sqrtf(sum / count + epsilon) + sum * 0;  // an overflow gives NaN, not zeros
   each_vector(count, [&](int i, int lanes) {
     store_some(out + i, load_some(x + i, lanes) * scale * load_some(weight + i, lanes), lanes);
   });

@@ -7,6 +7,8 @@
 namespace moebox {
 namespace {
 
+constexpr int kLeastRows = 16, kTasksForEachThread = 4;
+
 // The pairs of a token and one of its experts, sorted by expert.
 struct Pairs {
   int count;
@@ -62,7 +64,9 @@ void project_up(const Experts& op, const Context& c, const Pairs& pairs, const I
 
 // A task owns some columns of the output and adds every expert's part to them, so the order of the sums is fixed.
 void project_down(const Experts& op, const Context& c, const Pairs& pairs, const Inputs& hidden) {
-  const int tokens = c.step.rows(op.x), step = task_rows(tokens);
+  const int tokens = c.step.rows(op.x);
+  int step = task_rows(tokens);
+  while (step > kLeastRows && op.out.width / step < kTasksForEachThread * c.pool.threads()) step /= 2;
   c.pool.run(divide_up(op.out.width, step), [&](int task, int thread) {
     const int row = task * step, rows = std::min(step, op.out.width - row);
     Scratch own = c.own(thread);
