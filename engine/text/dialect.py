@@ -22,6 +22,7 @@ Effort = Literal["low", "medium", "high"]
 class Chat:
     messages: list[Json]  # as transformers takes them, so a call's arguments are an object
     tools: tuple[Tool, ...] = ()
+    may_call: bool = True
     required: tuple[Tool, ...] = ()  # the reply must call one of these
     parallel: bool = True
     schema: Json | None = None  # what the reply's text must fit
@@ -43,7 +44,7 @@ def call_turn(call_id: str, name: str, arguments: object) -> Json:
 # What a template makes of these shows what it can do.
 _TOOL = Tool("probe", "probe_purpose", {"type": "object", "properties": {"key": {"type": "string", "description": ""}}})
 _ASKED = {"role": "user", "content": "probe_question"}
-_CALLED = [
+_CALLED: list[Json] = [
     _ASKED,
     {"role": "assistant", "content": "", "tool_calls": [call_turn("1", "probe", {"key": "probe_value"})]},
     {"role": "tool", "content": "", "tool_call_id": "1"},
@@ -63,7 +64,7 @@ class Dialect:
     def write(self, chat: Chat) -> tuple[str, Expected]:
         """The prompt, and what is known of the reply."""
         messages = chat.messages
-        if chat.tools:
+        if chat.tools and chat.may_call:
             self._require_tools()
         uses_calls = chat.tools or any("tool_calls" in message for message in messages)
         calls, quoted = (self._call_style if uses_calls else None) or (None, False)
@@ -73,13 +74,14 @@ class Dialect:
         switches: Json = {} if think is None else {"enable_thinking": think, "thinking": think}
         if effort := "low" if think is False else chat.effort:
             switches["reasoning_effort"] = effort
-        prompt = self._render(messages, chat.tools, calls, quoted, switches | chat.variables)
+        shown = chat.tools if calls else ()  # also where none may be called, so that the cached prefix holds
+        prompt = self._render(messages, shown, calls, quoted, switches | chat.variables)
         prompt, opened, closed = self._set_reasoning(prompt, think)
         if chat.prefill and self._thinking:
             prompt += self._thinking.answer
-        tools = {tool.name: tool for tool in chat.tools}
+        tools = {tool.name: tool for tool in shown if chat.may_call}
         state = State.TEXT if chat.prefill else State.REASONING if opened else State.START
-        expected = Expected(self._thinking, state, calls if tools else None, tools, chat.parallel, not closed)
+        expected = Expected(self._thinking, state, calls if shown else None, tools, chat.parallel, not closed)
         return prompt + chat.prefill, expected
 
     def _set_reasoning(self, prompt: str, think: bool | None) -> tuple[str, bool, bool]:

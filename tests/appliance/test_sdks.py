@@ -1,6 +1,7 @@
 """The official SDKs against a real model, through the real daemon."""
 
 import json
+import re
 from types import SimpleNamespace
 from typing import Literal
 
@@ -30,7 +31,7 @@ class Capital(pydantic.BaseModel):
 def served(request, tmp_path_factory):
     """SmolLM2 was not trained to call tools, so it is given a template and told when to."""
     folder, forced = tmp_path_factory.mktemp("sdks"), request.param == SMOLLM
-    (folder / "hermes.jinja").write_text(HERMES)
+    (folder / "hermes.jinja").write_text(re.sub("</?think>", "", HERMES))  # nor can it close a think tag
     flags = ("--chat-template", folder / "hermes.jinja") if forced else ()
     with running_daemon(folder / "home") as daemon:
         assert daemon.cli("pull", real_gguf(request.param, "Q8_0"), "--name", "real").returncode == 0

@@ -141,7 +141,8 @@ def test_the_settings_are_defaults_that_a_request_overrides():
 def test_one_call_or_none(server, protocol, single):
     assert len(ask(server, protocol, False, CALL * 2, **single)[2]) == 1
     none = {"type": "none"} if protocol == "messages" else "none"
-    assert ask(server, protocol, False, CALL, tool_choice=none)[1:3] == (CALL, [])
+    _, text, calls, _ = ask(server, protocol, False, CALL, tool_choice=none)
+    assert (text[:10], "<tool_call>" in text, calls) == ("<tool_call", False, [])
 
 
 def test_a_stop_string_spares_the_reasoning_and_is_named(server):

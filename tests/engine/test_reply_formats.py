@@ -208,6 +208,15 @@ def test_a_strict_tool_binds_a_call_and_leaves_text_free(calls, sample):
     assert not fits(sample.replace("7", "seven"), expected)
 
 
+@every_format
+@pytest.mark.parametrize("as_control", [False, True])
+def test_where_no_tool_may_be_called_no_call_begins(calls, sample, as_control):
+    expected = expecting(calls, tools={})
+    check = functools.partial(fits, expected=expected, control=calls.markers[0] if as_control else None)
+    assert check(f"{expected.thinking.answer}1 < 2")
+    assert not check(sample)
+
+
 @pytest.mark.parametrize("control", [None, "</think>"])
 def test_json_follows_reasoning_that_the_prompt_opened(control):
     check = functools.partial(

@@ -137,16 +137,16 @@ class Body(Fields):
 
 def choose_tools(
     offered: Iterable[Tool], mode: str, name: str | None = None
-) -> tuple[tuple[Tool, ...], tuple[Tool, ...]]:
-    """The tools that the model is shown, and those of which it must call one. `mode` is none, auto or required."""
+) -> tuple[tuple[Tool, ...], bool, tuple[Tool, ...]]:
+    """A Chat's `tools`, `may_call` and `required`. `mode` is none, auto or required."""
     tools = tuple(offered)
     if len({tool.name for tool in tools}) < len(tools):
         raise invalid("tools", "each tool should have a name of its own")
     if mode != "required":
-        return () if mode == "none" else tools, ()
+        return tools, mode == "auto", ()
     if not (required := tuple(tool for tool in tools if name in (None, tool.name))):
         raise invalid("tool_choice", f"it needs a function{f' named {name!r:.80}' if name else ''} in tools")
-    return tools, required
+    return tools, True, required
 
 
 def skipped(kinds: Iterable[str]) -> list[str]:

@@ -21,7 +21,7 @@ class MessagesWriter(Writer[MessagesBody]):
 
     def opening(self) -> str:
         usage = {"input_tokens": self.reply.prompt_tokens, "output_tokens": 0}
-        empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return named_event("message_start", message=self._head() | empty)
 
     def event(self, event: Event) -> str:

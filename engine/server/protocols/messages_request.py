@@ -120,7 +120,7 @@ class CountBody(Body):
         turns, choice = self._turns(), self.tool_choice
         offered = (tool.tool() for tool in self.tools if isinstance(tool, ClientTool))
         mode = "required" if choice.type in ("any", "tool") else choice.type
-        tools, required = choose_tools(offered, mode, choice.name if choice.type == "tool" else None)
+        tools, may_call, required = choose_tools(offered, mode, choice.name if choice.type == "tool" else None)
         form = self.output_config.format or self.output_format
         continued = len(turns) > 1 and turns[-1]["role"] == "assistant" and "tool_calls" not in turns[-1]
         prefill = turns.pop()["content"] if continued else ""
@@ -129,6 +129,7 @@ class CountBody(Body):
         return Chat(
             turns,
             tools,
+            may_call,
             required,
             parallel=not choice.disable_parallel_tool_use,
             schema=form.schema_ if form else None,

@@ -1,4 +1,4 @@
-"""The grammar of a reply that must be a call, or JSON. The reasoning before it is left free."""
+"""The grammar of a reply that must be a call, must not be one, or must be JSON. The reasoning before it is left free."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,12 +16,14 @@ def reply_grammar(
 ) -> str | None:
     """None where anything goes. The reply calls one of `required`, if there are any; else its text fits `schema`."""
     thinking, calls, tools = expected.thinking, expected.calls, expected.tools.values()
-    if not (required or schema is not None or any(tool.strict for tool in tools)):
+    barred = calls.markers[0] if calls and not tools else ""
+    if not (required or barred or schema is not None or any(tool.strict for tool in tools)):
         return None
     lark = Lark(controls)
     header = lark.literal(thinking.answer) if thinking else ""
-    options = [] if required else [f"{header} {ANY_TEXT if schema is None else lark.json(schema)}"]
-    if calls:
+    text = lark.text_without(barred) if barred else ANY_TEXT
+    options = [] if required else [f"{header} {text if schema is None else lark.json(schema)}"]
+    if calls and tools:
         # Where a call is the model's own choice, only a strict tool's schema binds it. JSON values can go unchecked.
         offered = [each if each.strict or calls.value_tags else replace(each, parameters=_ANY) for each in tools]
         after_text = not required and schema is None and not header

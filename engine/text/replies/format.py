@@ -110,7 +110,8 @@ def one_call_a_turn(messages: list[Json]) -> list[Json]:
 
 def rename_calls(messages: list[Json], new_id: Callable[[str, int], str]) -> list[Json]:
     """Gives each call, and its result, an id made of its tool's name and the count of calls before it."""
-    turns, renamed, counter = [], {}, itertools.count()
+    renamed: dict[str, str] = {}
+    turns, counter = [], itertools.count()
     for message in messages:
         if calls := message.get("tool_calls"):
             ours = [call | {"id": new_id(call["function"]["name"], next(counter))} for call in calls]

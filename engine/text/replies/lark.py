@@ -34,13 +34,18 @@ class Lark:
         head = self._rule(f"[lazy]: {ANY_TEXT} {self.literal(plain)}") if plain else ANY_TEXT
         return f"{head} {self.literal(''.join(rest))}"
 
+    def text_without(self, marker: str) -> str:
+        if marker in self._controls:
+            return ANY_TEXT
+        return self._rule(f": {ANY_TEXT} & ~({ANY_TEXT} {self.literal(marker)} {ANY_TEXT})", "TERMINAL")
+
     def either(self, expressions: Iterable[str]) -> str:
         return self._rule(f": {' | '.join(expressions)}")
 
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", *(name + body for body, name in self._rules.items())])
 
-    def _rule(self, body: str) -> str:
+    def _rule(self, body: str, kind: str = "rule") -> str:
         self._characters += 0 if body in self._rules else len(body)
         check_size(self._characters)  # each argument's rule repeats the definitions that they share
-        return self._rules.setdefault(body, f"rule_{len(self._rules)}")
+        return self._rules.setdefault(body, f"{kind}_{len(self._rules)}")

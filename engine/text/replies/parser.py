@@ -29,7 +29,7 @@ class Expected:
     thinking: Thinking | None = None
     start: State = State.START  # where the prompt leaves off
     calls: CallFormat | None = None
-    tools: Tools = field(default_factory=dict)
+    tools: Tools = field(default_factory=dict)  # those that it may call
     parallel: bool = True
     may_think: bool = True  # False where the prompt has already closed the reasoning
 
