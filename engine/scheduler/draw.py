@@ -97,7 +97,7 @@ class _Wheel:
 
 def top(logits: Logits, k: int) -> Tokens:
     """The k largest and their ties. The k-th largest of a few is a floor that rules out most of the row at once."""
-    few = logits[:: min(32, len(logits) // k)]
+    few = logits[:: math.isqrt(len(logits) // k)]
     tokens = (logits >= np.partition(few, -k)[-k]).nonzero()[0]
     kept = logits[tokens]
     largest: Tokens = tokens[kept >= np.partition(kept, -k)[-k]]

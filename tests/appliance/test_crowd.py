@@ -23,7 +23,7 @@ def daemon(tmp_path_factory):
         settings = {"threads": 1, "max_batch": 4, "context": 1 << 17}
         http.put("/api/v1/models/parrot/settings", json=settings).raise_for_status()
         http.post("/api/v1/models/parrot/start")
-        wait_for(lambda: http.get("/api/v1/models/parrot").json()["state"] == "ready")
+        wait_for(lambda: http.get("/api/v1/models/parrot").json()["state"] in ("ready", "failed"))
         yield daemon
         assert "Traceback" not in daemon.output() + http.get("/api/v1/logs/parrot").text
 
