@@ -17,7 +17,7 @@ from tests.support.needs import GRANITE, SMOLLM
 from tests.support.replies import HERMES
 
 QUESTION = [{"role": "user", "content": "What is the weather in Paris?"}]
-RESULT = "It is 31 degrees and sunny in Paris."
+RESULT = "It is 31 degrees in Paris. Tell me the temperature in plain English, in one sentence."
 CITY = {"city": {"type": "string", "enum": ["Paris", "Rome"]}}
 SCHEMA = {"type": "object", "properties": CITY, "required": ["city"], "additionalProperties": False}
 FUNCTION = {"name": "get_weather", "description": "Gives a city's weather.", "parameters": SCHEMA}

@@ -51,6 +51,7 @@ SAMPLES = {
     ),
     "harmony": (harmony.FORMAT, f"<|channel|>commentary to=functions.edit <|constrain|>json<|message|>{ARGS}"),
     "granite": (granite.FORMAT, f"<|tool_call|>[{OBJECT}]"),
+    "granite-3.1": (granite.FORMAT, f"<tool_call>[{OBJECT}]"),
     "mistral-listed": (mistral.LISTED, f"[TOOL_CALLS][{OBJECT}]"),
     "mistral-named": (mistral.NAMED, f"[TOOL_CALLS]edit[ARGS]{ARGS}"),
     "llama3": (llama3.FORMAT, f'{{"name": "edit", "parameters": {ARGS}}}'),

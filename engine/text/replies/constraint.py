@@ -1,10 +1,10 @@
-"""The grammar of a reply that must be a call, must not be one, or must be JSON. The reasoning before it is left free."""
+"""The grammar of a reply that is bound by a tool choice or a schema. The reasoning before it is left free."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from engine.text.replies.format import CallFormat, Tool
-from engine.text.replies.lark import ANY_TEXT, SPACE, Lark
+from engine.text.replies.lark import SPACE, Lark
 from engine.text.replies.parser import Expected, State
 from engine.text.replies.pieces import Json
 
@@ -16,12 +16,12 @@ def reply_grammar(
 ) -> str | None:
     """None where anything goes. The reply calls one of `required`, if there are any; else its text fits `schema`."""
     thinking, calls, tools = expected.thinking, expected.calls, expected.tools.values()
-    barred = calls.markers[0] if calls and not tools else ""
+    barred = calls.triggers if calls and not tools else ()
     if not (required or barred or schema is not None or any(tool.strict for tool in tools)):
         return None
     lark = Lark(controls)
     header = lark.literal(thinking.answer) if thinking else ""
-    text = lark.text_without(barred) if barred else ANY_TEXT
+    text = lark.text_without(barred)
     options = [] if required else [f"{header} {text if schema is None else lark.json(schema)}"]
     if calls and tools:
         # Where a call is the model's own choice, only a strict tool's schema binds it. JSON values can go unchecked.
@@ -38,8 +38,8 @@ def reply_grammar(
 
 def _calls(lark: Lark, calls: CallFormat, tools: Sequence[Tool], *, after_text: bool, parallel: bool) -> str:
     before, between, after = calls.layout
-    first = calls.markers[0]
-    opening = f"{lark.until(first) if after_text else lark.literal(first)} {lark.literal(before.removeprefix(first))}"
+    trigger = lark.either(map(lark.until if after_text else lark.literal, calls.triggers))
+    opening = f"{trigger} {lark.literal(before.removeprefix(calls.triggers[0]))}"
     call = lark.either(calls.rule(lark, tool) for tool in tools)
     more = f"({lark.literal(between)} {call})*" if parallel and between else ""
     return f"{opening} {call} {more} {lark.literal(after)}"

@@ -45,13 +45,19 @@ class CallFormat:
     layout: tuple[str, str, str]
     rule: Callable[[Lark, Tool], str]
     section: tuple[str, ...] = ()  # the markers before and after all the calls
+    aliases: tuple[str, ...] = ()  # other spellings of the opener
     inner: tuple[str, ...] = ()  # the markers inside a call, which may be control tokens
     value_tags: tuple[str, str] | None = None  # what encloses a raw value; None where values are JSON
     history: Callable[[list[Json]], list[Json]] = list  # earlier turns, as this format's templates want them
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return (*self.section, self.opener, *([self.closer] if self.closer else []), *self.inner)
+        return (*self.section, self.opener, *self.aliases, *([self.closer] if self.closer else []), *self.inner)
+
+    @property
+    def triggers(self) -> tuple[str, ...]:
+        """Each marker that can begin the first call."""
+        return self.markers[0], *self.aliases
 
 
 def read_json(text: str) -> object:

@@ -23,5 +23,6 @@ FORMAT = CallFormat(
     read=read_list,
     layout=(f"{OPENER}[", ", ", "]"),
     rule=object_rule,
+    aliases=("<tool_call>",),  # what 3.1 writes, whatever its template tells it
     history=lambda messages: list(map(_turn, messages)),
 )

@@ -34,10 +34,9 @@ class Lark:
         head = self._rule(f"[lazy]: {ANY_TEXT} {self.literal(plain)}") if plain else ANY_TEXT
         return f"{head} {self.literal(''.join(rest))}"
 
-    def text_without(self, marker: str) -> str:
-        if marker in self._controls:
-            return ANY_TEXT
-        return self._rule(f": {ANY_TEXT} & ~({ANY_TEXT} {self.literal(marker)} {ANY_TEXT})", "TERMINAL")
+    def text_without(self, markers: Iterable[str]) -> str:
+        spelled = " | ".join(self.literal(marker) for marker in markers if marker not in self._controls)
+        return self._rule(f": {ANY_TEXT} & ~({ANY_TEXT} ({spelled}) {ANY_TEXT})", "TERMINAL") if spelled else ANY_TEXT
 
     def either(self, expressions: Iterable[str]) -> str:
         return self._rule(f": {' | '.join(expressions)}")

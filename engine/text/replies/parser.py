@@ -49,6 +49,7 @@ class Parser:
         self._held = ""  # what may become a marker
         self._space: list[str] = []  # is dropped if a marker follows
         self._trimming = expected.start is State.REASONING  # and so is the space after one
+        self._opener = ""  # of the call under way
         self._body: list[str] = []
         self._checked = 0  # how many parts of the body `_in_value` has read
         self._in_value = False
@@ -89,8 +90,8 @@ class Parser:
             self._enter(State.REASONING)
         elif thinking and marker == thinking.closer and state in (State.START, State.REASONING):
             self._enter(State.TEXT)
-        elif calls and state is not State.REASONING and marker == calls.opener:
-            self.state, self._checked, self._in_value = State.CALL, 0, False
+        elif calls and state is not State.REASONING and marker in (calls.opener, *calls.aliases):
+            self.state, self._opener, self._checked, self._in_value = State.CALL, marker, 0, False
         elif calls and state is not State.REASONING and marker in calls.section:
             self._enter(State.TEXT)
         else:
@@ -132,7 +133,7 @@ class Parser:
             self._enter(State.TEXT)
         else:
             self.state = State.TEXT
-            self._plain(self._hidden.sub("", calls.opener + body + closer))
+            self._plain(self._hidden.sub("", self._opener + body + closer))
 
     def _give_calls(self, body: str) -> bool:
         """False where the body is not calls to tools that were offered."""
