@@ -103,7 +103,7 @@ def one_call_a_turn(messages: list[Json]) -> list[Json]:
             exchanges[-1][1].append(message)
         else:
             exchanges.append((message, []))
-    turns = []
+    turns: list[Json] = []
     for message, results in exchanges:
         calls = message.get("tool_calls", [])
         places = {call["id"]: place for place, call in enumerate(calls)}
