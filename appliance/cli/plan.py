@@ -82,7 +82,7 @@ def _find(argument: str, settings: Settings) -> Subject:
 def _report(plan: Plan) -> Iterator[str]:
     if plan.refusal:
         yield _wrap(f"It does not fit: {plan.refusal.cause}.")
-        yield _wrap(f"To run it, {plan.refusal.remedy}.")
+        yield _wrap(f"You can {plan.refusal.remedy}.")
     else:
         yield (
             f"It fits, with a context of {plan.context:,} tokens. Predicted: {format_rate(plan.decode_tps)} tokens/s "
@@ -98,12 +98,12 @@ def _report(plan: Plan) -> Iterator[str]:
 def _table(plan: Plan) -> Iterator[str]:
     sizes = {(each.device, each.purpose): each.bytes for each in plan.allocations}
     purposes = [purpose for purpose in PURPOSES if any(purpose == used for _, used in sizes)]
-    devices = [(HOST, "RAM", plan.host_mib, "")]
-    devices += [(gpu.device, gpu.device, gpu.used_mib, format_bytes(gpu.budget_mib * MIB)) for gpu in plan.gpus]
+    devices = [(HOST, "RAM", ""), *((gpu.device, gpu.device, format_bytes(gpu.budget_mib * MIB)) for gpu in plan.gpus)]
     rows = [["", *(purpose.replace("_", " ") for purpose in purposes), "total", "budget" if plan.gpus else ""]]
-    for device, label, used_mib, budget in devices:
+    for device, label, budget in devices:
         parts = (format_bytes(sizes[device, each]) if (device, each) in sizes else "-" for each in purposes)
-        rows.append([label, *parts, format_bytes(used_mib * MIB), budget])
+        total = sum(sizes.get((device, each), 0) for each in purposes)
+        rows.append([label, *parts, format_bytes(total), budget])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for label, *cells in rows:
         yield "  ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()

@@ -73,8 +73,8 @@ def _wanted(machine: Machine, names: str | None) -> dict[int, Gpu]:
     wanted = re.findall(r"[^\s,]+", names)
     for name in wanted:
         if name not in known:
-            has = ", ".join(f"{index} ({gpu.name})" for index, gpu in enumerate(machine.gpus))
-            remedy = f"give --gpus some of {has}, or none" if has else "leave out --gpus, since it has none"
+            has = ",".join(map(str, range(len(machine.gpus))))
+            remedy = f"give --gpus all, none, or some of {has}" if has else "leave out --gpus, since it has none"
             raise MoeboxError(f"the machine has no GPU {name:.80}", remedy)
     return {index: machine.gpus[index] for index in sorted(known[name] for name in wanted)}
 

@@ -23,9 +23,9 @@ from engine.planner.refusal import refuse, usual_quants
 from engine.planner.rules import placements, rule_warnings
 from engine.planner.search import break_even_tokens, solve
 from engine.planner.sizing import PAGE_TOKENS, wanted_sizing
-from engine.planner.speed import decode_rate, prefill_rate
+from engine.planner.speed import Rate, decode_rate, prefill_rate
 from engine.settings import Settings
-from engine.units import MIB, format_bytes
+from engine.units import MIB, format_bytes, format_rate
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def plan_model(
     problem = pose(settings)
     _require_ruled_devices(problem, abilities)
     layout = solve(problem)
-    reasons = [*profile.reasons, *explain_choices(graph, profile, problem, layout), *graph.notes]
+    reasons = [*profile.reasons, *explain_choices(graph, machine, profile, problem, layout), *graph.notes]
     if total := sum(max(0, nbytes) for nbytes in (promised.host, *promised.gpus.values())):
         reasons.append(f"Of what is free, {format_bytes(total)} is left to other Moebox workers.")
     warnings = [*problem.host.threads.warnings, *problem.gpus.warnings]
@@ -82,7 +82,7 @@ def plan_model(
         refusal = refuse(problem, layout, pose, quants, sum(tensor.nbytes for tensor in graph.tensors))
         return plan.model_copy(update={"reasons": tuple(reasons), "warnings": tuple(warnings), "refusal": refusal})
 
-    reasons += explain_speed(problem, layout)
+    reasons += explain_speed(machine, problem, layout)
     warnings += costly_settings(problem, layout, pose)
     if settings.gpus and problem.gpus.cards and not layout.cards:
         warnings.append("the cards that --gpus names cannot help with this model, so it runs on the CPU")
@@ -105,8 +105,7 @@ def _plan(graph: Graph, profile: Profile, problem: Problem, layout: Layout) -> P
     sizing, host = layout.sizing, problem.host
     cards = sorted(layout.cards, key=lambda card: card.index)
     decode, prefill = (
-        0.0 if layout.shortfalls else float(f"{predict(problem, layout).tokens_a_second:.4g}")
-        for predict in (decode_rate, prefill_rate)
+        0.0 if layout.shortfalls else _as_told(predict(problem, layout)) for predict in (decode_rate, prefill_rate)
     )
     return Plan(
         profile=profile.name,
@@ -136,6 +135,11 @@ def _plan(graph: Graph, profile: Profile, problem: Problem, layout: Layout) -> P
         prefill_tps=prefill,
         reasons=(),
     )
+
+
+def _as_told(rate: Rate) -> float:
+    """The figure in the reasons. Rounded any other way first, it could print as a different one."""
+    return float(format_rate(rate.tokens_a_second).replace(",", ""))
 
 
 def _share(card: Card, layout: Layout) -> GpuShare:

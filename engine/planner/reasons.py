@@ -1,22 +1,26 @@
 """A plain sentence for each choice in a plan, and for what its prediction assumes."""
 
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import groupby
 
 from engine.graph.graph import Graph
 from engine.planner.cards import Card
 from engine.planner.layout import Layout
-from engine.planner.machine import Profile
+from engine.planner.machine import Machine, Profile
 from engine.planner.numa import read_rate, spread
 from engine.planner.plan import HOST
 from engine.planner.problem import Problem
 from engine.planner.search import break_even_tokens
 from engine.planner.speed import DISK_RATE, Rate, decode_rate, hit_rate, prefill_rate
-from engine.units import format_bytes, format_rate
+from engine.units import MIB, format_bytes, format_rate
 
 LONG_DEPTH = 8192
 
 
-def explain_choices(graph: Graph, profile: Profile, problem: Problem, layout: Layout) -> Iterator[str]:
+def explain_choices(
+    graph: Graph, machine: Machine, profile: Profile, problem: Problem, layout: Layout
+) -> Iterator[str]:
     sizing = layout.sizing
     cache = sum(sizes["cache"] for sizes in layout.sizes.values())
     yield _kernels(profile, problem)
@@ -30,15 +34,18 @@ def explain_choices(graph: Graph, profile: Profile, problem: Problem, layout: La
     yield from problem.gpus.reasons
     if problem.ruled:
         yield "Placement: as the rule file says, with no expert cache."
-    for card in sorted(problem.gpus.cards, key=lambda card: card.index):
-        holds = _holds if card in layout.cards else _left_out
-        yield f"GPU {card.index} ({card.gpu.name}): {holds(graph, problem, layout, card)}."
+    yield from _cards(graph, problem, layout)
     if layout.cards:
         yield "Each card's figure covers its CUDA context, and loading takes no more than serving."
     yield _host_weights(problem, layout)
+    # What is available is not told: it changes by the second, and the same plan should read the same.
+    if problem.host.limited:
+        yield f"RAM: --ram-limit allows {format_bytes(problem.host.budget)}."
+    elif machine.limits.memory_mib is not None:
+        yield f"RAM: the cgroup allows {format_bytes(machine.limits.memory_mib * MIB)}."
 
 
-def explain_speed(problem: Problem, layout: Layout) -> Iterator[str]:
+def explain_speed(machine: Machine, problem: Problem, layout: Layout) -> Iterator[str]:
     depth, prompt = min(LONG_DEPTH, layout.sizing.context), min(layout.sizing.chunk_size, layout.sizing.context)
     short, long = decode_rate(problem, layout), decode_rate(problem, layout, depth)
     yield (
@@ -51,6 +58,8 @@ def explain_speed(problem: Problem, layout: Layout) -> Iterator[str]:
     rate = read_rate(problem.host, layout.host_weights, layout.residence)
     source = "by the machine's own figures" if problem.host.measured else "a guess, as the probe has not run"
     assumed = ["nothing else runs", f"the threads read {rate / 1e9:.0f} GB/s ({source})"]
+    if problem.host.measured and not any(node.int8_gops for node in machine.nodes):
+        assumed.append("they multiply as fast as the profile guesses")
     if layout.cards:
         assumed.append("each card reaches its profile's share of its peak")
     if cached := sum(sizes["expert_cache"] for sizes in layout.sizes.values()):
@@ -95,20 +104,39 @@ def _steps(problem: Problem, layout: Layout) -> str:
     return f"{steps} A prompt's experts run where they are stored." if layout.served else steps
 
 
+def _cards(graph: Graph, problem: Problem, layout: Layout) -> Iterator[str]:
+    alike = defaultdict(list)
+    for card in sorted(problem.gpus.cards, key=lambda card: card.index):
+        holds = _holds if card in layout.cards else _left_out
+        alike[card.gpu.name, holds(graph, problem, layout, card)].append(card.index)
+    for (name, verdict), indexes in alike.items():
+        yield f"{_numbered('GPU', indexes)} ({name}): {verdict}."
+
+
+def _numbered(noun: str, numbers: list[int]) -> str:
+    """As in "layer 3", or "layers 0-2, 8"."""
+    runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
+    spans = (f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+    return f"{noun}{'s' if numbers[1:] else ''} {', '.join(spans)}"
+
+
 def _holds(graph: Graph, problem: Problem, layout: Layout, card: Card) -> str:
     own = [cost for cost, device in zip(problem.costs, layout.devices, strict=True) if device == card.device]
     sizes, parts = layout.sizes[card.device], []
-    if attending := sum(1 for cost in own if cost.cache):
-        share = "all" if attending == graph.layers else f"{attending} of the"
-        parts.append(f"the attention and cache of {share} {graph.layers} layers")
+
+    def name(layers: list[int]) -> str:
+        return f"all {graph.layers} layers" if len(layers) == graph.layers > 1 else _numbered("layer", layers)
+
+    if attending := [cost.block or 0 for cost in own if cost.cache]:
+        parts.append(f"the attention and cache of {name(attending)}")
     if layout.devices[-1] == card.device:
         parts.append("the output head")
-    if pinned := sum(1 for cost in own if cost.experts):
-        parts.append(f"all the experts of {pinned} layer{'s' if pinned > 1 else ''}")
+    if pinned := [cost.block or 0 for cost in own if cost.experts]:
+        parts.append(f"the experts of {name(pinned)}")
     if sizes["expert_cache"]:
-        parts.append(f"a cache of {format_bytes(sizes['expert_cache'])} for the experts in use")
-    supply = "that --vram-limit allows" if card.limited else "that is free"
-    return f"{'; '.join(parts or ['some weights'])}, within the {format_bytes(card.budget)} {supply}"
+        parts.append(f"an expert cache of {format_bytes(sizes['expert_cache'])}")
+    limit = f". --vram-limit allows {format_bytes(card.budget)}" if card.limited else ""
+    return "; ".join(parts or ["some weights"]) + limit
 
 
 def _left_out(graph: Graph, problem: Problem, layout: Layout, card: Card) -> str:

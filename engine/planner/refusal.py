@@ -23,7 +23,7 @@ Pose = Callable[[Settings], Problem]
 
 def refuse(problem: Problem, layout: Layout, pose: Pose, quants: Mapping[str, int], model_bytes: int) -> Refusal:
     """`quants` gives the size of each quant that there is of this model."""
-    remedies = [*_settings_that_fit(problem, pose), _smaller_quant(problem, layout, quants, model_bytes)]
+    remedies = [*_settings_that_fit(problem, layout, pose), _smaller_quant(problem, layout, quants, model_bytes)]
     if not problem.settings.run_from_disk and fits(pose(_with(problem, run_from_disk=True))):
         remedies.append("add --run-from-disk, which is slow")
     return Refusal(cause="; ".join(_shortfalls(problem, layout)), remedy=", or ".join(remedies))
@@ -44,7 +44,7 @@ def _shortfalls(problem: Problem, layout: Layout) -> Iterator[str]:
             yield f"the model needs {format_bytes(needed)} {where} and {supply}, which is {format_bytes(short)} short"
 
 
-def _settings_that_fit(problem: Problem, pose: Pose) -> Iterator[str]:
+def _settings_that_fit(problem: Problem, layout: Layout, pose: Pose) -> Iterator[str]:
     settings = problem.settings
     if (tokens := most_tokens(problem, PAGE_TOKENS, from_disk=bool(settings.run_from_disk))) >= USEFUL_CONTEXT:
         flags = ["--cache-tokens"] if settings.cache_tokens else []
@@ -55,12 +55,14 @@ def _settings_that_fit(problem: Problem, pose: Pose) -> Iterator[str]:
         yield "set --cache-type q8_0"
     if problem.wanted.max_batch <= SMALL_CHUNK and fits(pose(_with(problem, chunk_size=SMALL_CHUNK))):
         yield f"lower --chunk-size to {SMALL_CHUNK}"
+    needs = {
+        "ram_limit" if device == HOST else "vram_limit": f"{-(-layout.sizes[device].total() // MIB)}MiB"
+        for device in sorted(layout.shortfalls, key=lambda device: layout.sizes[device].total())
+    }
     for name in ("ram_limit", "vram_limit", "gpus", "rules", "threads", "max_batch"):
         if getattr(settings, name) and fits(pose(_with(problem, **{name: None}))):
-            if name == "ram_limit":
-                yield f"raise --ram-limit to {-(-solve(problem).sizes[HOST].total() // MIB)}MiB"
-            else:
-                yield f"leave out {flag_name(name)}"
+            enough = name in needs and fits(pose(_with(problem, **{name: needs[name]})))
+            yield f"raise {flag_name(name)} to {needs[name]}" if enough else f"leave out {flag_name(name)}"
 
 
 def _smaller_quant(problem: Problem, layout: Layout, quants: Mapping[str, int], model_bytes: int) -> str:

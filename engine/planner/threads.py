@@ -46,6 +46,8 @@ def choose_threads(machine: Machine, wanted: int | None) -> ThreadChoice:
         if share:
             nodes.append(NodeThreads(node=index, threads=share, cpus=_core_cpus(node) if pinned else ()))
     reason = f"Threads: {threads}, {'as set' if wanted else why}."
+    if any(node.slow_cpus for node in machine.nodes):
+        reason += " Some cores are slow, so the others take over their work."
     return ThreadChoice(tuple(nodes), best, pace, reason, tuple(warnings))
 
 

@@ -85,6 +85,9 @@ def test_rules_place_exactly_what_they_say():
     assert devices_of(Experts, graph, plan) == ["cuda:0"] * 2 + [HOST] * 26
     pinned = sum(tensor.nbytes for tensor in graph.tensors if re.match(r"blk\.[01]\..*_exps", tensor.name))
     assert plan.gpus[0].expert_mib == -(-pinned // MIB)
+    assert "all 28 layers; the output head; the experts of layers 0-1." in " ".join(plan.reasons)
+    apart = plan_on(described("xeon6430-4090d"), graph, rules=RULES.replace("0|1", "0|1|2|9"))
+    assert "the experts of layers 0-2, 9." in " ".join(apart.reasons)
 
 
 def test_rules_that_cannot_hold_are_refused():
@@ -92,6 +95,7 @@ def test_rules_that_cannot_hold_are_refused():
     refusal = plan_on(machine, graph, rules=RULES, vram_limit="6GiB").refusal
     assert re.search(r"needs .* on GPU 0 and --vram-limit allows 6\.0 GiB", refusal.cause)
     assert "leave out --rules" in refusal.remedy
+    assert plan_on(machine, graph, rules=RULES, vram_limit=re.search(r"--vram-limit to (\w+)", refusal.remedy)[1]).fits
     with pytest.raises(MoeboxError, match="cuda:1, and the devices in use are cpu, cuda:0"):
         plan_on(machine, graph, rules=RULES.replace("cuda:0", "cuda:1"))
     with pytest.raises(MoeboxError, match="this version has no GPU backend"):
@@ -105,6 +109,9 @@ def test_eight_large_cards_hold_every_expert_until_the_quant_is_too_large():
     assert "no BF16 instructions" in " ".join(plan.reasons)
     assert HOST not in devices_of(Experts, shape_graph(R1), plan)
     assert not allocated(plan, "experts", device=HOST)
+    assert "GPUs 5-7 (NVIDIA A800-SXM4-80GB): left out, since the other cards hold the whole model." in plan.reasons
+    with pytest.raises(MoeboxError, match=r"no GPU 0-3: give --gpus all, none, or some of 0,1,2,3,4,5,6,7$"):
+        plan_on(machine, shape_graph(R1), gpus="0-3")
 
     split = plan_on(machine, shape_graph(R1, q8=True))
     assert split.fits and allocated(split, "experts", device=HOST) and expert_gib(split) > 500
@@ -131,6 +138,7 @@ def test_a_desktop_runs_qwen3_and_refuses_r1_with_numbers():
 def test_a_container_gets_the_threads_and_memory_of_its_cgroup():
     plan = plan_on(described("container-no-gpu"), shape_graph(QWEN3))
     assert (plan.fits, plan.threads, plan.gpus, plan.image, plan.warnings) == (True, 4, (), "cpu", ())
+    assert "RAM: the cgroup allows 32.0 GiB." in plan.reasons
 
 
 def test_a_plan_uses_only_what_the_engine_has_or_warns_once():
@@ -189,6 +197,7 @@ def test_a_card_of_unknown_memory_is_used_once_it_has_a_limit():
 def test_vram_makes_up_for_ram_by_pinning_layers():
     plan = plan_on(described("xeon6430-4090d"), shape_graph(QWEN2), ram_limit="18GiB")
     assert plan.fits and plan.host_mib <= 18 * 1024 and allocated(plan, "experts", device="cuda:0") > 10 * GIB
+    assert "RAM: --ram-limit allows 18.0 GiB." in plan.reasons
 
 
 def test_what_other_workers_were_promised_is_not_planned_on():
@@ -237,7 +246,7 @@ def test_too_many_threads_are_obeyed_and_both_predictions_shown():
     plan = plan_on(machine, graph, threads=8)
     before, after = map(float, re.search(r"slows decode from ([\d.]+) to ([\d.]+)", plan.warnings[1]).groups())
     assert plan.threads == 8 and "slower than 4" in plan.warnings[0]
-    assert (before, after) == pytest.approx((plan_on(machine, graph).decode_tps, plan.decode_tps), rel=0.01)
+    assert (before, after) == (plan_on(machine, graph).decode_tps, plan.decode_tps)
 
 
 def test_decode_follows_threads_only_until_they_saturate_the_memory():
@@ -264,3 +273,16 @@ def test_a_smaller_quant_that_is_slow_to_decode_is_predicted_slower():
 def test_a_machine_that_was_not_probed_says_that_its_speed_is_a_guess():
     plan = plan_on(with_nodes(described("container-no-gpu"), {"read_gbps": None}), shape_graph(QWEN3))
     assert plan.decode_tps > 0 and "a guess" in plan.reasons[-1]
+
+
+def test_a_machine_with_no_int8_rate_says_that_its_arithmetic_is_a_guess():
+    machine, graph = described("container-no-gpu"), shape_graph(QWEN3)
+    assert "multiply as fast as the profile guesses" in plan_on(machine, graph).reasons[-1]
+    assert "guess" not in plan_on(with_nodes(machine, {"int8_gops": 400}), graph).reasons[-1]
+
+
+def test_slow_cores_get_threads_too():
+    hybrid = {"cpus": "0-31", "cores": 24, "core_cpus": "0,2,4,6,8,10,12,14,16-31", "slow_cpus": "16-31"}
+    plan = plan_on(with_nodes(described("desktop-2080"), hybrid), shape_graph(QWEN3))
+    assert plan.cpus == [*range(0, 16, 2), *range(16, 32)]
+    assert "Some cores are slow" in " ".join(plan.reasons)
