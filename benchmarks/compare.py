@@ -47,6 +47,11 @@ def llama_bench(command: str, options: argparse.Namespace) -> Figures:
 def engines(options: argparse.Namespace) -> Iterator[Engine]:
     shared = [options.model, *(f"--{name}={getattr(options, name)}" for name in (*WORKLOAD, "threads"))]
     yield MOEBOX, lambda: run_json(sys.executable, "-m", "appliance", "bench", *shared, "--json")
+    if options.batch > 1:
+        yield (
+            "moebox, one stream",
+            lambda: run_json(sys.executable, "-m", "appliance", "bench", *shared, "--batch=1", "--json"),
+        )
 
     def binding(flash: int) -> Callable[[], Figures]:
         script = Path(__file__).with_name("llama_cpp_peer.py")
