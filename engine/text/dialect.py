@@ -10,7 +10,7 @@ from typing import Literal
 from engine.errors import MoeboxError
 from engine.settings import Reasoning
 from engine.text.replies import CALL_FORMATS, THINKING
-from engine.text.replies.format import THINK, CallFormat, Tool
+from engine.text.replies.format import THINK, CallFormat, Tool, in_call_order
 from engine.text.replies.parser import Expected, State
 from engine.text.replies.pieces import Json
 from engine.text.template import ChatTemplate
@@ -75,6 +75,8 @@ class Dialect:
         if effort := "low" if think is False else chat.effort:
             switches["reasoning_effort"] = effort
         shown = chat.tools if calls else ()  # also where none may be called, so that the cached prefix holds
+        if shown and calls and calls.describe and not self._shows_tools:
+            messages = _extend_system(messages, calls.describe(shown))
         prompt = self._render(messages, shown, calls, quoted, switches | chat.variables)
         prompt, opened, closed = self._set_reasoning(prompt, think)
         if chat.prefill and self._thinking:
@@ -100,7 +102,7 @@ class Dialect:
     def _render(
         self, messages: list[Json], tools: tuple[Tool, ...], calls: CallFormat | None, quoted: bool, variables: Json
     ) -> str:
-        messages = calls.history(messages) if calls else messages
+        messages = calls.history(in_call_order(messages)) if calls else messages
         described = [
             {"type": "function", "function": {"name": t.name, "description": t.description, "parameters": t.parameters}}
             for t in tools
@@ -127,7 +129,7 @@ class Dialect:
         return _TOOL.description in self._render([_ASKED], (_TOOL,), None, False, {})
 
     def _require_tools(self) -> None:
-        if not self._shows_tools:
+        if not self._shows_tools and not any(each.describe for each in self._formats):
             raise ToolsError("the model's chat template ignores tools")
         if self._call_style is None:
             if self._formats:
@@ -137,9 +139,11 @@ class Dialect:
     @cached_property
     def _takes_late_system(self) -> bool:
         """Others drop such a message, refuse it, or move it to the top, where it would spoil the cached prefix."""
+        offers = [()] if self._template.tool_source == self._template.source else [(), (_TOOL,)]
         with suppress(MoeboxError):
-            words = re.findall("probe_(?:rule|question|reminder)", self._template.render(_REMINDED))
-            return words == [message["content"] for message in _REMINDED]
+            texts = [self._render(_REMINDED, tools, None, False, {}) for tools in offers]
+            said = [message["content"] for message in _REMINDED]
+            return all(re.findall("|".join(said), text) == said for text in texts)
         return False
 
 
@@ -159,6 +163,13 @@ def _quote_arguments(message: Json) -> Json:
         for call in message.get("tool_calls", ())
     ]
     return message | {"tool_calls": calls} if calls else message
+
+
+def _extend_system(messages: list[Json], text: str) -> list[Json]:
+    first, *rest = messages
+    if first["role"] != "system":
+        return [{"role": "system", "content": text}, *messages]
+    return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
 
 
 def _fold_system(messages: list[Json]) -> list[Json]:

@@ -76,6 +76,13 @@ def test_the_files_own_template_is_the_default():
         assert template.render(say("hi")) == "<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n"
 
 
+def test_a_template_may_change_its_lists_and_no_change_outlasts_the_request():
+    source = "{% set seen = [] %}{% set _ = seen.append(messages.pop().content) %}{{ seen }}{{ messages }}"
+    messages = say("hi")
+    with chat_template(source) as template:
+        assert [template.render(messages) for _ in range(2)] == ["['hi'][]"] * 2
+
+
 def test_no_template():
     metadata = open_model(tiny_gguf("llama")).metadata
     values = {key: value for key, value in metadata.values.items() if key != "tokenizer.chat_template"}
@@ -93,7 +100,7 @@ def test_a_syntax_error():
     [
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
-        ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ raise_exception.__globals__.clear() }}", "unsafe"),
         ("{% include 'other.jinja' %}", "no loader"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
         ("{{ messages[0].content * 2000000000 }}", "1024 MiB of memory"),

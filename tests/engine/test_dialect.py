@@ -7,11 +7,12 @@ import pytest
 
 from engine.modelfile.model import open_model
 from engine.text.dialect import Chat, Dialect, ToolsError, call_turn
-from engine.text.replies import granite, hermes, kimi
+from engine.text.replies import deepseek, granite, hermes, kimi
 from engine.text.replies.parser import State
+from engine.text.replies.pieces import Call
 from engine.text.template import ChatTemplate
 from tests.support.models import tiny_gguf
-from tests.support.replies import HERMES, NOW
+from tests.support.replies import HERMES, NOW, parse
 
 ASKED = [{"role": "user", "content": "Go."}]
 CALLED = [
@@ -56,11 +57,39 @@ def test_a_files_tool_use_template_is_for_requests_with_tools():
     assert write(None, Chat(ASKED), **keys)[0] == write(None, Chat(ASKED))[0]
 
 
+def test_a_late_system_message_is_not_lost_to_the_tool_use_template():
+    keys = {
+        "tokenizer.chat_template.tool_use": HERMES.replace("in messages", "in messages if message.role != 'system'")
+    }
+    assert "Late." in write(None, Chat([*ASKED, {"role": "system", "content": "Late."}], (NOW,)), **keys)[0]
+
+
+@pytest.mark.parametrize("system", [[], [{"role": "system", "content": "Be brief."}]])
+@pytest.mark.parametrize("calls", [deepseek.V3, deepseek.V3_1])
+def test_deepseek_is_told_of_its_tools_in_the_system_prompt(calls, system):
+    source = f"{{# {' '.join(calls.signs)} #}}{PLAIN}"
+    prompt, expected = write(source, Chat([*system, *ASKED], (NOW,)))
+    assert prompt.startswith("[system]Be brief.\n\n## Tools" if system else "[system]## Tools")
+    assert (prompt.count(NOW.description), expected.calls) == (1, calls)
+    assert Call("now", {}) in parse(
+        expected, [prompt.replace("tool_call_name", "now").replace("tool_call_arguments", "{}")]
+    )
+    assert write("{{ tools }}" + source, Chat(ASKED, (NOW,)))[0].count(NOW.description) == 1
+
+
+def test_results_are_put_in_the_order_of_their_calls():
+    called = {"role": "assistant", "content": "", "tool_calls": [call_turn(name, "now", {}) for name in "ab"]}
+    results = [{"role": "tool", "content": f"result_{name}", "tool_call_id": name} for name in "ba"]
+    prompt, _ = write(HERMES, Chat([*ASKED, called, *results], (NOW,)))
+    assert prompt.index("result_a") < prompt.index("result_b")
+
+
 @pytest.mark.parametrize(
     ("calls", "written"),
     [
         (granite.FORMAT, '<|tool_call|>[{"name": "now", "arguments": {"é": true}}][tool_responsecall_9]Noon.'),
         (kimi.FORMAT, "[toolfunctions.now:0]Noon."),
+        (deepseek.V3, f'now\n```json\n{{"é": true}}\n```{deepseek.END}{deepseek.LAST}[toolcall_9]Noon.'),
     ],
 )
 def test_a_format_rewrites_the_history(calls, written):

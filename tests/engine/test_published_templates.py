@@ -13,9 +13,9 @@ import transformers
 
 from engine.errors import MoeboxError
 from engine.modelfile.model import open_model
-from engine.text.dialect import Chat, Dialect, ToolsError, call_turn
+from engine.text.dialect import Chat, Dialect, call_turn
 from engine.text.replies import deepseek, glm, granite, harmony, hermes, kimi, llama3, mistral, qwen_xml
-from engine.text.replies.parser import Expected, State
+from engine.text.replies.parser import State
 from engine.text.replies.pieces import Call, Reasoning
 from engine.text.template import ChatTemplate
 from tests.support.models import tiny_gguf, tiny_tokenizer
@@ -27,6 +27,7 @@ pytestmark = pytest.mark.full
 CHATML = "<|im_start|>assistant\n", "<|im_end|>"
 DEEPSEEK = "<\uff5cAssistant\uff5c>", "<\uff5cend\u2581of\u2581sentence\uff5c>"
 GLM = "<|assistant|>", "<|observation|>"
+KIMI = "<|im_assistant|>assistant<|im_middle|>", "<|im_end|>"
 FAMILIES = {
     "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": (hermes.FORMAT, CHATML, False),
     "Qwen-Qwen2.5-7B-Instruct": (hermes.FORMAT, CHATML, False),
@@ -36,7 +37,9 @@ FAMILIES = {
     "GLM-4.6": (glm.FORMAT, GLM, True),
     "GLM-4.7-Flash": (glm.FORMAT, GLM, True),
     "llama-cpp-deepseek-r1": (deepseek.V3, DEEPSEEK, False),
-    "moonshotai-Kimi-K2": (kimi.FORMAT, ("<|im_assistant|>assistant<|im_middle|>", "<|im_end|>"), False),
+    "moonshotai-Kimi-K2": (kimi.FORMAT, KIMI, False),
+    "Kimi-K2-Instruct": (kimi.FORMAT, KIMI, False),
+    "Kimi-K2-Thinking": (kimi.FORMAT, KIMI, True),
     "openai-gpt-oss-120b": (harmony.FORMAT, ("Go.<|end|><|start|>assistant", "<|call|>"), True),
     "ibm-granite-granite-3.3-2B-Instruct": (granite.FORMAT, ("assistant<|end_of_role|>", "<|end_of_text|>"), False),
     "meta-llama-Llama-3.1-8B-Instruct": (llama3.FORMAT, ("assistant<|end_header_id|>\n\n", "<|eot_id|>"), False),
@@ -83,13 +86,15 @@ def test_what_a_template_writes_is_read_back(name):
 
 
 @pytest.mark.parametrize("name", IGNORE_TOOLS)
-def test_a_template_that_ignores_tools_refuses_them_and_its_calls_are_read_back(name):
+def test_a_template_that_ignores_tools_is_told_of_them_and_every_turn_of_calls_is_read_back(name):
     with published(name) as (dialect, _):
-        with pytest.raises(ToolsError, match="ignores tools"):
-            dialect.write(Chat(ASKED, tuple(TOOLS.values())))
-        prompt, expected = dialect.write(Chat(MESSAGES))
-    expected = Expected(expected.thinking, calls=IGNORE_TOOLS[name], tools=TOOLS)
-    assert repr(parse_however_cut(expected, turn_in(prompt, *DEEPSEEK))) == repr(CALLS)
+        prompt, expected = dialect.write(Chat([*MESSAGES, *MESSAGES[1:]], tuple(TOOLS.values())))
+    system, *turns = prompt.split(DEEPSEEK[0])
+    assert expected.calls is IGNORE_TOOLS[name]
+    assert all(words in system for words in ("Be brief.", *(tool.description for tool in TOOLS.values())))
+    assert prompt.count(deepseek.FIRST) == 3
+    last = turns[-1].rpartition("Go.")[2].partition(DEEPSEEK[1])[0]
+    assert repr(parse_however_cut(replace(expected, start=State.START), last)) == repr(CALLS)
 
 
 @pytest.mark.parametrize("name", [name for name in (*FAMILIES, *IGNORE_TOOLS) if not name.startswith("llama-cpp")])
@@ -107,7 +112,7 @@ def test_the_prompt_is_that_of_transformers(name):
     assert prompt == oracle.apply_chat_template(ASKED, described or None, tokenize=False, add_generation_prompt=True)
 
 
-@pytest.mark.parametrize("name", [*(name for name in FAMILIES if FAMILIES[name][2]), *IGNORE_TOOLS, "Kimi-K2-Thinking"])
+@pytest.mark.parametrize("name", [*(name for name in FAMILIES if FAMILIES[name][2]), *IGNORE_TOOLS])
 def test_reasoning_can_be_forced_and_turned_off(name):
     with published(name, "on") as (dialect, _):
         forced, off = (dialect.write(Chat(ASKED, think=think))[1] for think in (None, False))

@@ -1,10 +1,13 @@
 """DeepSeek. V3 and R1 write `function SEP f` and the arguments in a fenced block; V3.1 writes `f SEP {"x": 1}`."""
 
+import json
 import re
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
-from engine.text.replies.format import CallFormat, Tools, json_call
-from engine.text.replies.pieces import Call
+from engine.text.replies.format import CallFormat, Tool, Tools, json_call
+from engine.text.replies.pieces import Call, Json
 
 FIRST, BEGIN, SEP, END, LAST = (
     "<\uff5ctool\u2581" + name.replace(" ", "\u2581") + "\uff5c>"
@@ -24,6 +27,32 @@ def _read_bare(body: str, _: Tools) -> list[Call]:
     return [json_call(name, arguments)]
 
 
+def _fenced(name: str, arguments: str) -> str:
+    return f"{BEGIN}function{SEP}{name}\n```json\n{arguments}\n```{END}"
+
+
+def _turn(message: Json) -> Json:
+    """R1's templates drop a call, or lose its first marker in later turns, so the calls go in the content."""
+    if not (calls := [call["function"] for call in message.get("tool_calls", ())]):
+        return message
+    written = "\n".join(_fenced(call["name"], json.dumps(call["arguments"], ensure_ascii=False)) for call in calls)
+    return {"role": "assistant", "content": message["content"] + FIRST + written + LAST}
+
+
+def _describe(example: str, tools: Sequence[Tool]) -> str:
+    """DeepSeek's templates leave this to the caller. The headings are those of V3.1's model card."""
+    listed = "".join(
+        f"### {tool.name}\nDescription: {tool.description}\n\n"
+        f"Parameters: {json.dumps(tool.parameters, ensure_ascii=False)}\n\n"
+        for tool in tools
+    )
+    return (
+        f"## Tools\nYou have access to the following tools:\n\n{listed}"
+        f"To use a tool, write exactly this, with its name and a JSON object that fits its parameters:\n"
+        f"{FIRST}{example}{LAST}\n\nSeveral calls may stand between the first marker and the last."
+    )
+
+
 V3 = CallFormat(
     signs=(BEGIN, "```json"),
     opener=BEGIN,
@@ -35,6 +64,8 @@ V3 = CallFormat(
     ),
     section=(FIRST, LAST),
     inner=(SEP,),
+    history=lambda messages: list(map(_turn, messages)),
+    describe=partial(_describe, _fenced("tool_call_name", "tool_call_arguments")),
 )
 V3_1 = replace(
     V3,
@@ -42,4 +73,6 @@ V3_1 = replace(
     read=_read_bare,
     layout=(FIRST + BEGIN, END + BEGIN, END + LAST),
     rule=lambda lark, tool: f"{lark.literal(tool.name + SEP)} {lark.json(tool.parameters)}",
+    history=list,
+    describe=partial(_describe, f"{BEGIN}tool_call_name{SEP}tool_call_arguments{END}"),
 )

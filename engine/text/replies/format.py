@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from pydantic_core import from_json
@@ -49,6 +49,7 @@ class CallFormat:
     inner: tuple[str, ...] = ()  # the markers inside a call, which may be control tokens
     value_tags: tuple[str, str] | None = None  # what encloses a raw value; None where values are JSON
     history: Callable[[list[Json]], list[Json]] = list  # earlier turns, as this format's templates want them
+    describe: Callable[[Sequence[Tool]], str] | None = None  # for the system prompt, where templates leave tools out
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -95,19 +96,30 @@ def object_rule(lark: Lark, tool: Tool) -> str:
     return f"{head} {lark.json(tool.parameters)} {lark.literal('}')}"
 
 
-def one_call_a_turn(messages: list[Json]) -> list[Json]:
-    """For templates that take one call in a turn: each call is followed by its own result."""
-    exchanges: list[tuple[Json, list[Json]]] = []  # a message, and the results after it
+def _exchanges(messages: list[Json]) -> list[tuple[Json, list[Json]]]:
+    """Each message, with the results that follow it in the order of its calls."""
+    exchanges: list[tuple[Json, list[Json]]] = []
     for message in messages:
         if message["role"] == "tool" and exchanges:
             exchanges[-1][1].append(message)
         else:
             exchanges.append((message, []))
-    turns: list[Json] = []
     for message, results in exchanges:
-        calls = message.get("tool_calls", [])
-        places = {call["id"]: place for place, call in enumerate(calls)}
+        places = {call["id"]: place for place, call in enumerate(message.get("tool_calls", ()))}
         results.sort(key=lambda result: places.get(result.get("tool_call_id"), len(places)))
+    return exchanges
+
+
+def in_call_order(messages: list[Json]) -> list[Json]:
+    """Clients send results as they finish, and most templates print no id, so only its place says whose one is."""
+    return [each for message, results in _exchanges(messages) for each in (message, *results)]
+
+
+def one_call_a_turn(messages: list[Json]) -> list[Json]:
+    """For templates that take one call in a turn: each call is followed by its own result."""
+    turns: list[Json] = []
+    for message, results in _exchanges(messages):
+        calls = message.get("tool_calls", [])
         further = ({"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:])
         said = [message | {"tool_calls": calls[:1]}, *further] if calls else [message]
         turns += filter(None, itertools.chain(*itertools.zip_longest(said, results)))
