@@ -8,7 +8,7 @@ import anthropic
 import openai
 import pytest
 
-from engine.server import reply
+from engine.server import choice, reply
 from engine.text import dialect
 from engine.text.replies import granite
 from tests.support import agents
@@ -264,6 +264,24 @@ def test_keep_alives_are_each_protocols_own(server, monkeypatch, path, sign):
         assert all(f"event: {sign}" in lines for _ in range(2))
         server.script.gate.set()
         assert any("timings" in line for line in lines)
+
+
+def test_a_keep_alive_amid_a_response_holds_its_output_so_far(server, monkeypatch):
+    monkeypatch.setattr(reply, "HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr(choice, "SEND_SECONDS", 0)
+
+    def pausing():
+        yield from server.spell("<think>Hm.</think>Su")
+        server.script.gate.clear()
+        yield from server.spell("re")
+
+    server.script.tokens, text = pausing(), ""
+    for event in server.openai.responses.create(model="tiny", input="Hi", stream=True):
+        text += event.delta if event.type == "response.output_text.delta" else ""
+        if event.type == "response.in_progress" and text == "Sur":
+            so_far = [item.content[0].text for item in event.response.output]
+            server.script.gate.set()
+    assert (so_far, text) == (["Hm.", "Sur"], "Sure")
 
 
 IMAGE = {"type": "image", "source": {"type": "url", "url": "data:,"}}

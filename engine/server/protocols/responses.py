@@ -34,8 +34,12 @@ class ResponsesWriter(Writer[ResponsesBody]):
         return self._frame("created", response=self._response("in_progress")) + self.keep_alive()
 
     def keep_alive(self) -> str:
-        """An event and not a comment, which Codex would not count as a sign of life."""
-        return self._frame("in_progress", response=self._response("in_progress") | {"output": [], "tools": []})
+        """An event and not a comment, which Codex would not count as a sign of life.
+
+        OpenAI's JavaScript SDK takes it in place of all that it has gathered, so it must hold the output so far.
+        """
+        output = [*self._output[:-1], self._output[-1] | {"content": [self._written()]}] if self._part else self._output
+        return self._frame("in_progress", response=self._response("in_progress") | {"output": output, "tools": []})
 
     def event(self, event: Event) -> str:
         piece = event.piece
@@ -69,10 +73,13 @@ class ResponsesWriter(Writer[ResponsesBody]):
             self._part = {"type": kind, "text": ""}
         return self._add_item(item) + self._about_item("content_part.added", content_index=0, part=self._part)
 
+    def _written(self) -> Json:
+        return self._part | {"text": "".join(self._texts)}
+
     def _end_part(self, status: str = "completed") -> str:
         if not self._part:
             return ""
-        part = self._part | {"text": "".join(self._texts)}
+        part = self._written()
         self._part, self._texts = {}, []
         whole = {key: part[key] for key in ("text", "logprobs") if key in part}
         return (
