@@ -55,12 +55,6 @@ class Grammars:
         self._indexing = threading.Lock()
         self._indexed: LLTokenizer | None = None
 
-    def json_object(self) -> Grammar:
-        return self.json_schema({"type": "object"})
-
-    def json_schema(self, schema: Mapping[str, Any]) -> Grammar:
-        return self.lark(f"start: {json_rule(schema)}")
-
     def lark(self, text: str) -> Grammar:
         """llguidance's dialect. A control token is written `<[id]>`; any other special token is just its text."""
         check_size(len(text))

@@ -64,17 +64,21 @@ def texts(tokenizer, grammar):
     return [b"".join(map(tokenizer.token_bytes, reply)).decode() for reply in replies(tokenizer, grammar)]
 
 
+def json_grammar(tokenizer, schema):
+    return Grammars(tokenizer).lark(f"start: {json_rule(schema)}")
+
+
 def allowed(grammar):
     return set(np.unpackbits(grammar.allowed(), bitorder="little").nonzero()[0].tolist())
 
 
 def test_noise_is_made_to_fit_a_schema(tokenizer):
-    found = texts(tokenizer, Grammars(tokenizer).json_schema(Trip.model_json_schema()))
+    found = texts(tokenizer, json_grammar(tokenizer, Trip.model_json_schema()))
     assert len({Trip.model_validate_json(text).model_dump_json() for text in found}) > 4
 
 
 def test_any_object_is_allowed_and_then_only_an_end(tokenizer):
-    grammar = Grammars(tokenizer).json_object()
+    grammar = json_grammar(tokenizer, {"type": "object"})
     assert spell(tokenizer, "[")[0] not in allowed(grammar)
     for token in spell(tokenizer, json.dumps({"é": [1.5, None, {"b": 'a "😀"\n'}]}, ensure_ascii=False, indent=4)):
         assert not allowed(grammar) & tokenizer.end_tokens
@@ -83,7 +87,7 @@ def test_any_object_is_allowed_and_then_only_an_end(tokenizer):
 
 
 def test_white_space_cannot_go_on_for_ever(tokenizer):
-    grammar = Grammars(tokenizer).json_object()
+    grammar = json_grammar(tokenizer, {"type": "object"})
     with pytest.raises(MoeboxError, match="cannot be enforced"):
         for token in spell(tokenizer, "{" + " " * 100):
             grammar.accept(token)
@@ -114,4 +118,4 @@ def test_lark_joins_text_control_tokens_and_json(tokenizer):
 )
 def test_a_schema_that_cannot_be_enforced_is_refused_with_the_reason(tokenizer, schema, cause):
     with pytest.raises(MoeboxError, match=cause):
-        Grammars(tokenizer).json_schema(schema)
+        json_grammar(tokenizer, schema)
