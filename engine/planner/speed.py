@@ -92,10 +92,8 @@ class _Step:
             self._spend(*max((sent / card.link_rate, LINK), self._on_card(cost, card, 1.0), self._on_disk(cost, sent)))
             return
         hits = hit_rate(held, cost.token_share) if self._tokens == 1 else held
-        on_host, on_card = (
-            self._on_host(cost, (1 - hits) * (REFILL_COST if held else 1)),
-            self._on_card(cost, card, hits),
-        )
+        missed = min((1 - hits) * REFILL_COST, 1 - held)  # where refills cost more than they save, there are none
+        on_host, on_card = self._on_host(cost, missed), self._on_card(cost, card, hits)
         self._spend(*max(on_host, on_card))
         self._idle = max(0.0, on_host[0] - on_card[0])
 

@@ -6,6 +6,7 @@ from engine.planner.machine import Machine, Node, parse_cpu_list
 from engine.planner.plan import NodeThreads
 
 SMT_PACE = 0.85  # two threads on a core share its units, and meet at more barriers
+HALVING_CROWD = 24  # extra threads on each CPU. A waiting thread yields and its work is taken, so a few cost little.
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class ThreadChoice:
 
 
 def choose_threads(machine: Machine, wanted: int | None) -> ThreadChoice:
-    """One thread a physical core, within the CPU quota: threads that wait by spinning crawl when they share one."""
+    """One thread a physical core, within the CPU quota: more only get in each other's way."""
     cores = sum(node.cores for node in machine.nodes)
     best, why = cores, "one for each physical core"
     if machine.limits.cpus is not None and machine.limits.cpus < cores:
@@ -33,8 +34,9 @@ def choose_threads(machine: Machine, wanted: int | None) -> ThreadChoice:
     threads = wanted or best
     pace, warnings = 1.0, []
     if threads > best:
-        cpus = machine.limits.cpus or sum(len(parse_cpu_list(node.cpus)) for node in machine.nodes)
-        pace = SMT_PACE * min(1.0, cpus / threads) ** 2
+        running = min(threads, sum(len(parse_cpu_list(node.cpus)) for node in machine.nodes))
+        unthrottled = min(1.0, (machine.limits.cpus or running) / running)  # threads that wait spend the quota too
+        pace = SMT_PACE * unthrottled / (1 + (threads / running - 1) / HALVING_CROWD)
         warnings.append(f"--threads {threads} is likely to be slower than {best} ({why})")
 
     # With cores to spare, pinning would put every such worker on the same first ones.

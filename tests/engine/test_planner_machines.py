@@ -286,3 +286,20 @@ def test_slow_cores_get_threads_too():
     plan = plan_on(with_nodes(described("desktop-2080"), hybrid), shape_graph(QWEN3))
     assert plan.cpus == [*range(0, 16, 2), *range(16, 32)]
     assert "Some cores are slow" in " ".join(plan.reasons)
+
+
+def test_a_crowd_of_threads_is_predicted_to_slow_a_model_and_not_to_stop_it():
+    """A KTransformers command line from a large server, on two CPUs. An eighth to a half of the speed was measured."""
+    machine = with_nodes(replace(described("container-no-gpu"), limits=Limits()), {"cpus": "0-1", "cores": 2})
+    best, few, crowd = (plan_on(machine, shape_graph(QWEN3), threads=n).decode_tps for n in (2, 4, 124))
+    assert best / 8 < crowd < best / 2 < few < best
+
+
+def test_a_small_expert_cache_never_slows_decode():
+    machine, graph = described("epyc9135-4090-shared"), shape_graph(R1)
+    roomy = plan_on(machine, graph, chunk_size=512)
+    limit = roomy.gpus[0].used_mib - roomy.gpus[0].expert_mib + 101
+    small = plan_on(machine, graph, chunk_size=512, vram_limit=f"{limit}MiB")
+    uncached = plan_on(machine, graph, chunk_size=512, rules=RULES[RULES.rindex("- match") :])
+    assert 0 < small.gpus[0].expert_mib < 200 and uncached.gpus[0].expert_mib == 0
+    assert roomy.decode_tps >= small.decode_tps >= uncached.decode_tps
