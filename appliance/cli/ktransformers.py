@@ -1,5 +1,6 @@
 """KTransformers' flags, rewritten into Moebox's before a command sees them. So `--help` lists each setting once."""
 
+import difflib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -64,8 +65,16 @@ def translate(command: str, arguments: Sequence[str]) -> tuple[list[str], list[s
             else:
                 ours.append(f"{RENAMED[flag]}={value}")
         else:
+            _refuse_misspelt(typed)
             ours.append(argument)
     return ours + rest, notes
+
+
+def _refuse_misspelt(typed: str) -> None:
+    """No flag of Moebox's own has an underscore, and the parser could suggest only those."""
+    close = difflib.get_close_matches(typed, [MODEL, *RENAMED, *SWITCHES, *NEEDLESS], n=1, cutoff=0.8)
+    if close and typed.startswith("--") and "_" in typed:
+        raise MoeboxError(f"there is no flag {typed!r}", f"did you mean {close[0]}?")
 
 
 def _is_value(word: str, arguments: Sequence[str]) -> bool:

@@ -100,6 +100,7 @@ def test_a_switch_as_people_write_it(parse, arguments, on):
     [
         ("--gguf_path DIR --force_think flase", "--force_think cannot be 'flase': write true or false"),
         ("--gguf_path --cpu_infer 4", "--gguf_path has no value"),
+        ("m --cpu_infre 4", "there is no flag '--cpu_infre': did you mean --cpu_infer?"),
         ("m --cpu_infer many", "threads cannot be 'many'"),
         ("m --optimize_config_path gone.yaml", "cannot read gone.yaml"),
     ],
