@@ -43,7 +43,9 @@ class Grammar:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            problem = re.sub(r"^at \d+\(\d+\): ", "", self._matcher.get_error()).partition("\n")[0]
+            first, *rest = re.sub(r"^at \d+\(\d+\): ", "", self._matcher.get_error()).split("\n")
+            # What is wrong with a pattern comes after a quotation of it.
+            problem = first + "".join(line.removeprefix("error:") for line in rest if line.startswith("error: "))
             raise MoeboxError(f"the schema cannot be enforced ({problem:.300})", "correct or simplify it")
 
 

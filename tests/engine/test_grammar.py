@@ -108,6 +108,7 @@ def test_lark_joins_text_control_tokens_and_json(tokenizer):
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
         ({"type": "integer", "minimum": 3, "maximum": 1}, "Unsatisfiable"),
+        ({"type": "string", "pattern": "(?=a)b"}, "look-around"),
         ({"$ref": "#/nowhere"}, "nowhere"),
         ({"$ref": "#"}, "cannot be enforced"),
         ({"const": "\ud800"}, "cannot be enforced"),

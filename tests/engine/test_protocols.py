@@ -258,7 +258,7 @@ def test_a_failure_midway_raises_in_the_sdk(server, protocol, stream):
 def test_keep_alives_are_each_protocols_own(server, monkeypatch, path, sign):
     monkeypatch.setattr(reply, "HEARTBEAT_SECONDS", 0.01)
     server.script.gate.clear()
-    body = {"messages": HELLO, "input": "Hi", "max_tokens": 1, "stream": True}
+    body = {"stream": True} | ({"input": "Hi"} if "responses" in path else {"messages": HELLO, "max_tokens": 1})
     with server.http.stream("POST", path, json=body) as response:
         lines = response.iter_lines()
         assert all(f"event: {sign}" in lines for _ in range(2))
@@ -322,3 +322,29 @@ def test_anthropics_errors(server, fields, words):
 )
 def test_the_errors_of_responses(server, fields, param):
     assert error_of(server.http.post("/v1/responses", json={"input": "Hi"} | fields), 400)["param"] == param
+
+
+@pytest.mark.parametrize(
+    ("protocol", "fields"),
+    [
+        ("chat", {"guided_choice": ["yes", "no"]}),
+        ("chat", {"thinking": {"type": "disabled"}}),
+        ("chat", {"system": "Be brief."}),
+        ("responses", {"max_tokens": 5}),
+        ("responses", {"response_format": {"type": "json_object"}}),
+        ("responses", {"grammar": "root ::= x"}),
+        ("messages", {"stop": ["END"]}),
+        ("messages", {"n": 2}),
+    ],
+    ids=str,
+)
+def test_a_field_of_another_route_or_engine_is_not_ignored(server, protocol, fields):
+    body = {"input": "Hi"} if protocol == "responses" else {"messages": HELLO, "max_tokens": 1}
+    response = server.http.post(ROUTES[protocol], json=body | fields)
+    assert response.status_code == 400
+    assert f"does not support {next(iter(fields))} on this route" in response.json()["error"]["message"]
+
+
+def test_a_number_that_no_reply_could_repeat_is_refused(server):
+    body = '{"input": "Hi", "tools": [{"type": "function", "name": "f", "parameters": {"maximum": 1e999}}]}'
+    assert error_of(server.http.post("/v1/responses", content=body), 400)["code"] == "invalid_json"

@@ -13,7 +13,7 @@ from engine.server import prompts, reply, service
 from engine.server.access import require_key, require_local
 from engine.server.spec import MAX_BODY_BYTES
 from tests.support.daemon import wait_for
-from tests.support.scripted import CHAT, COMPLETIONS, HELLO, NAN, error_of, started
+from tests.support.scripted import CHAT, COMPLETIONS, HELLO, NAN, error_of, saying, started
 from tests.support.serving import chunks_of
 
 
@@ -38,7 +38,7 @@ def test_streamed_equals_unstreamed_and_no_request_sees_another(path):
     fields = {"max_tokens": 30, "seed": 0, "stop": ["e"]}
     with started(real=True) as server:
         fresh = server.answer(path, **fields)
-        other = server.answer(path, max_tokens=30, seed=1, prompt="Bye", messages=[{"role": "user", "content": "Bye"}])
+        other = server.answer(path, max_tokens=30, seed=1, **saying(path, "Bye"))
         assert server.answer(path, stream=True, **fields) == fresh != other
         assert fresh[0]
 
@@ -160,6 +160,7 @@ def test_fields_that_change_nothing_are_accepted(server):
         ({"temperature": 10**400}, "temperature"),
         ({"top_p": -0.1}, "top_p"),
         ({"min_p": 2}, "min_p"),
+        ({"chat_template_kwargs": {"enable_thinking": "false"}}, "chat_template_kwargs"),
         ({"top_k": 1.5}, "top_k"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": True}, "max_tokens"),
@@ -260,7 +261,7 @@ def test_a_template_that_fails_leaves_completions_working():
 def test_a_long_prefill_gets_headers_at_once_and_comments_meanwhile(server, monkeypatch, path):
     monkeypatch.setattr(reply, "HEARTBEAT_SECONDS", 0.01)
     server.script.gate.clear()
-    with server.http.stream("POST", path, json={"prompt": "Hi", "messages": HELLO, "stream": True}) as response:
+    with server.http.stream("POST", path, json=saying(path, "Hi") | {"stream": True}) as response:
         lines = response.iter_lines()
         assert ": waiting" in lines
         server.script.gate.set()

@@ -24,6 +24,10 @@ HELLO = [{"role": "user", "content": "Hello"}]
 NAN = -1
 
 
+def saying(path, text):
+    return {"messages": [{"role": "user", "content": text}]} if path == CHAT else {"prompt": text}
+
+
 class Script:
     """Says its tokens to whoever asks, and then ends every reply. While `gate` is clear, a step does not return."""
 
@@ -54,7 +58,7 @@ class Server:
         return spell(self.tokenizer, text)
 
     def ask(self, path=CHAT, **fields):
-        return self.http.post(path, json=({"messages": HELLO} if path == CHAT else {"prompt": "Hello"}) | fields)
+        return self.http.post(path, json=saying(path, "Hello") | fields)
 
     def answer(self, path=CHAT, **fields):
         """The text, the finish reason and the usage, streamed or not."""

@@ -1,7 +1,6 @@
 """A request for OpenAI's chat completions."""
 
-from collections.abc import Mapping
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
@@ -82,18 +81,6 @@ class ResponseFormat(Fields):
 
 
 class ChatBody(ChoicesBody):
-    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        **ChoicesBody.refused,
-        "functions": ([],),
-        "function_call": ("none", "auto"),
-        "modalities": (["text"],),
-        "audio": (),
-        "verbosity": ("medium",),
-        "chat_template": (),
-        "add_generation_prompt": (True,),
-        "continue_final_message": (False,),
-    }
-
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[Annotated[FunctionTool | Hosted, by_type("function", Hosted, function=FunctionTool)]] = Field(
         default=[], max_length=MAX_TOOLS
@@ -128,12 +115,14 @@ class ChatBody(ChoicesBody):
         offered = (tool.function.tool() for tool in self.tools if isinstance(tool, FunctionTool))
         effort, variables = self.reasoning_effort, self.chat_template_kwargs
         think = variables.get("enable_thinking", variables.get("thinking"))
+        if not isinstance(think, bool | None):  # a template would take "false" for true
+            raise invalid("chat_template_kwargs", "its switch for thinking should be true or false, without quotes")
         chat = Chat(
             [message.turn() for message in self.messages],
             *choose_tools(offered, *self.tool_choice),
             parallel=self.parallel_tool_calls,
             schema=self.response_format.enforced(),
-            think=think if isinstance(think, bool) else None if effort is None else effort != "none",
+            think=effort != "none" if think is None and effort else think,
             effort=EFFORTS.get(effort),
             variables=variables,
         )

@@ -1,7 +1,7 @@
 """What OpenAI's chats and completions share: their sampling fields, and replies made of choices."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated, ClassVar, TypeVar
 
 from pydantic import Field
@@ -22,20 +22,6 @@ class StreamOptions(Fields):
 
 
 class ChoicesBody(Body):
-    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        "best_of": (1,),
-        "echo": (False,),
-        "suffix": ("",),
-        "typical_p": (1,),
-        "mirostat": (0,),
-        "min_tokens": (0,),
-        "ignore_eos": (False,),
-        "stop_token_ids": ([],),
-        "grammar": ("",),
-        "json_schema": (),
-        "structured_outputs": (),
-    }
-
     max_tokens: int | None = Field(default=None, ge=1)
     max_completion_tokens: int | None = Field(default=None, ge=1)
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)

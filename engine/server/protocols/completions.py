@@ -1,9 +1,7 @@
 """OpenAI's text completions."""
 
 from collections import Counter
-from collections.abc import Mapping
 from functools import cached_property
-from typing import ClassVar
 
 from pydantic import Field, field_validator
 
@@ -15,12 +13,6 @@ from engine.text.replies.pieces import Json, Text
 
 
 class CompletionBody(ChoicesBody):
-    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        **ChoicesBody.refused,
-        "tools": ([],),
-        "response_format": ({"type": "text"},),
-    }
-
     prompt: str | list[int]
     logprobs: int | None = Field(default=None, ge=0, le=MAX_ALTERNATIVES)
 

@@ -1,15 +1,15 @@
 """How a request's JSON is checked, and the fields that the protocols share."""
 
 import codecs
-from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError, model_validator
-from pydantic_core import from_json
 
 from engine.server.errors import ApiError
+from engine.server.protocols.refused import REFUSED
 from engine.text.dialect import Effort
-from engine.text.replies.format import Tool, json_call
+from engine.text.replies.format import Tool, json_call, read_json
 from engine.text.replies.pieces import Json
 
 MAX_MESSAGES = 16384
@@ -99,9 +99,6 @@ class Function(Fields):
 class Body(Fields):
     """A whole request."""
 
-    # Fields that would change the answer and are not honoured, each with its values that change nothing.
-    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {}
-
     model: str | None = None
     stream: bool = False
     temperature: float | None = Field(default=None, ge=0, le=2)
@@ -116,15 +113,14 @@ class Body(Fields):
     @classmethod
     def parse(cls, body: bytes) -> Self:
         try:
-            # Unlike `json`, this parser refuses lone surrogates and bounds the depth.
-            data = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+            data = read_json(body.removeprefix(codecs.BOM_UTF8))
         except ValueError as error:
             raise ApiError(400, "invalid_json", f"the body is not valid JSON ({error})", "send UTF-8 JSON") from error
         if not isinstance(data, dict):
             raise ApiError(400, "invalid_json", "the body is not a JSON object", "put the request's fields in {}")
-        for name, harmless in cls.refused.items():
-            if data.get(name) is not None and data[name] not in harmless:
-                raise unsupported(f"{name} with this value", "leave it out", name)
+        for name, harmless in REFUSED.items():
+            if name not in cls.model_fields and data.get(name) not in (None, *harmless):
+                raise unsupported(f"{name} on this route", "leave it out, or use the protocol's own field", name)
         try:
             return cls.model_validate(data)
         except ValidationError as error:

@@ -1,8 +1,7 @@
 """A request for Anthropic's messages."""
 
 import re
-from collections.abc import Mapping
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -104,8 +103,6 @@ class OutputConfig(Fields):
 
 
 class CountBody(Body):
-    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {"container": ()}
-
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: Content = ""
     tools: list[Annotated[ClientTool | Hosted, by_type("custom", Hosted, custom=ClientTool)]] = Field(
@@ -115,6 +112,8 @@ class CountBody(Body):
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: Format | None = None  # the older place of output_config.format
+    max_tokens: int | None = None  # so that a whole request can be counted
+    stop_sequences: Stops = Field(default=[])
 
     def chat(self) -> Chat:
         turns, choice = self._turns(), self.tool_choice
@@ -156,7 +155,6 @@ class CountBody(Body):
 
 class MessagesBody(CountBody):
     max_tokens: int = Field(ge=1)
-    stop_sequences: Stops = Field(default=[])
     mcp_servers: list[Json] = Field(default=[])
 
     def query(self) -> Query:

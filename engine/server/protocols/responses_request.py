@@ -1,8 +1,7 @@
 """A request for OpenAI's responses. Nothing is stored, so each one holds the whole conversation."""
 
-from collections.abc import Mapping
 from functools import cached_property
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
@@ -90,14 +89,6 @@ class ReasoningOptions(Fields):
 
 
 class ResponsesBody(Body):
-    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        "previous_response_id": (),
-        "conversation": (),
-        "prompt": (),
-        "background": (False,),
-        "truncation": ("disabled",),
-    }
-
     input: Annotated[
         list[Item],
         Field(max_length=MAX_MESSAGES, fail_fast=True),

@@ -61,7 +61,7 @@ class CallFormat:
         return self.markers[0], *self.aliases
 
 
-def read_json(text: str) -> object:
+def read_json(text: str | bytes) -> object:
     """Unlike `json`, this parser refuses lone surrogates and bounds the depth."""
     value = from_json(text, allow_inf_nan=False)
     json.dumps(value, allow_nan=False)  # 1e999 is read as infinity, which no client could be sent
