@@ -152,10 +152,9 @@ def _converse(answer: Answer, opening: list[str]) -> None:
             if reply := _print_reply(answer(asked)):
                 messages = [*asked, {"role": "assistant", "content": reply}]
         except MoeboxError as error:
-            harmless = MoeboxError(error.cause.translate(_HARMLESS), error.remedy.translate(_HARMLESS))
             if not typed:
-                raise harmless from error
-            print(f"moebox: {harmless}", file=sys.stderr)  # and the conversation so far is kept
+                raise
+            print(f"moebox: {error}", file=sys.stderr)  # and the conversation so far is kept
 
 
 def _typed_lines() -> Iterator[str]:

@@ -76,7 +76,8 @@ def test_the_sdk_against_a_real_model(monkeypatch):
         whole = chat("Name a colour.")
         *pieces, last = chat("Name a colour.", stream=True, stream_options={"include_usage": True})
         assert "".join(piece.choices[0].delta.content or "" for piece in pieces) == whole.choices[0].message.content
-        assert last.usage == whole.usage
+        assert last.usage.total_tokens == whole.usage.total_tokens
+        assert [each.usage.prompt_tokens_details.cached_tokens for each in (whole, last)] == [0, 32]
         assert sdk.completions.create(prompt="1, 2, 3, 4,", stop=", 7", **greedy).choices[0].text == " 5, 6"
         with pytest.raises(openai.BadRequestError) as refusal:
             chat("word " * 600)
@@ -144,7 +145,7 @@ def test_a_model_cannot_drive_the_terminal(tmp_path):
     assert moebox("chat", model, *ONE_THREAD, stdin=b"Hello")[1] == "\ufffd[2J\ufffd\ufffd\tok\n"
     template = tmp_path / "template.jinja"
     template.write_text("{{ raise_exception('\x1b[2J') }}")
-    assert "\ufffd[2J" in moebox("chat", model, "--chat-template", template, *ONE_THREAD, stdin=b"Hello")[2]
+    assert r"\x1b[2J" in moebox("chat", model, "--chat-template", template, *ONE_THREAD, stdin=b"Hello")[2]
 
 
 def test_at_a_terminal_the_chat_goes_on_after_ctrl_c_and_after_an_error(tmp_path):
