@@ -1,6 +1,6 @@
 """A kernel earns trust at load, by agreeing with the portable one on a slice of the real weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import astuple
 
 import numpy as np
@@ -76,7 +76,10 @@ def small_layer(kernels: _native.Kernels, square: Floats) -> Floats:
 
 
 def _run(
-    kernels: _native.Kernels, x: Floats, ops: list[object], segments: list[tuple[list[int], int, list[list[int]], int]]
+    kernels: _native.Kernels,
+    x: Floats,
+    ops: Sequence[object],
+    segments: list[tuple[list[int], int, list[list[int]], int]],
 ) -> None:
     shared, own = allocate(MIB + 2 * x.nbytes), allocate(MIB + 4 * x.shape[1])
     program = _native.Program(kernels, 1, [], _native.Limits(len(x), 0, 1, [2]), shared, own)
