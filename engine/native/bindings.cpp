@@ -65,6 +65,10 @@ void bind_kernels(nb::module_& m) {
   m.def("available_isas", available_isas);
   nb::class_<Kernels>(m, "Kernels")
       .def("__init__", [](Kernels* self, const std::string& isa) { new (self) Kernels(kernels_for(isa)); })
+      .def("sum_of_exponentials",
+           [](const Kernels& self, Array<const float, nb::ndim<1>> x, float peak) {
+             return self.sum_of_exponentials(x.data(), static_cast<int>(x.size()), peak);
+           })
       .def("adopt", [](Kernels& self, int type, const Kernels& other) { self.formats[type] = format_of(other, type); });
   m.def("read_bandwidth", [](Array<const u8> memory, int threads, std::vector<int> cpus) {
     const nb::gil_scoped_release unlocked;

@@ -9,6 +9,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.backends.cpu import _native
 from engine.backends.step import Logits
 from engine.errors import MoeboxError
 from engine.scheduler.draw import Distribution, top
@@ -16,6 +17,8 @@ from engine.scheduler.draw import Distribution, top
 COLDEST = 1e-5  # a lower temperature is greedy, so that dividing by it cannot overflow
 STRONGEST_REPETITION = 1e6  # likewise
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
+
+_KERNELS = _native.Kernels(_native.available_isas()[0])  # numpy takes three passes and a temporary row
 
 
 @dataclass(frozen=True)
@@ -139,8 +142,7 @@ def log_probabilities(logits: Logits, token: int, alternatives: int) -> Logprobs
     likeliest = top(logits, max(1, count))
     likeliest = likeliest[np.argsort(-logits[likeliest], kind="stable")]
     peak = logits.item(likeliest[0])
-    weights = logits - peak
-    total = peak + math.log(np.exp(weights, out=weights).sum())
+    total = peak + math.log(_KERNELS.sum_of_exponentials(logits, peak))
 
     def of(token: int) -> float:
         return max(logits.item(token) - total, LEAST_LOGPROB)

@@ -107,6 +107,15 @@ def test_every_half_is_widened_exactly(isa):
     np.testing.assert_array_equal(embed(isa, Type.F16, halves.view(np.uint8)), halves.view(np.float16))
 
 
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("count", [1, 13, 150_001])
+def test_the_sum_of_exponentials(isa, count):
+    x = np.random.default_rng(count).normal(-20, 6, count).astype(np.float32)
+    x[1::7] = -np.inf
+    expected = np.exp(x.astype(np.float64) - x.max()).sum()
+    assert _native.Kernels(isa).sum_of_exponentials(x, float(x.max())) == pytest.approx(expected, rel=2e-6)
+
+
 def embed(isa, kind, stored):
     block, size = gguf.GGML_QUANT_SIZES[kind]
     out = np.empty((len(stored), stored.shape[1] // size * block), np.float32)

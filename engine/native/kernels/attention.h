@@ -65,12 +65,6 @@ struct PageReader {
   }
 };
 
-MOEBOX_INLINE Floats lane_numbers() {
-  Floats numbers;
-  for (int i = 0; i < kLanes; ++i) numbers[i] = i;
-  return numbers;
-}
-
 // Turns one query's scores for a page into weights, and returns what its earlier sums must be multiplied by.
 MOEBOX_INLINE float weigh_scores(float* scores, int first, int last, float& peak, float& sum) {
   Floats masked[kPageTokens / kLanes], peaks = splat(peak), sums{};

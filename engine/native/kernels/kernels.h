@@ -99,6 +99,7 @@ struct Kernels {
   void (*add)(const float* x, const float* y, float scale, int count, float* out);  // x + scale * y
   void (*gate)(const float* gate, const float* up, int count, Gating, float* out);
   void (*attend)(const Attend&);
+  double (*sum_of_exponentials)(const float* x, int count, float peak);  // of x - peak
 };
 
 Kernels portable_kernels();

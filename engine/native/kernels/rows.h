@@ -77,6 +77,19 @@ void add(const float* x, const float* y, float scale, int count, float* out) {
   });
 }
 
+double sum_of_exponentials(const float* x, int count, float peak) {
+  constexpr int kRun = 1024;  // a longer float32 sum would lose its small terms
+  double sum = 0;
+  for (int first = 0; first < count; first += kRun) {
+    Floats sums{};
+    each_vector(lesser(kRun, count - first), [&](int i, int lanes) {
+      sums += lane_numbers() < float(lanes) ? exponential(load_some(x + first + i, lanes) - peak) : Floats{};
+    });
+    sum += total(sums);
+  }
+  return sum;
+}
+
 void gate(const float* gate, const float* up, int count, Gating gating, float* out) {
   each_vector(count, [&](int i, int lanes) {
     const Floats limit = splat(gating.limit), g = lesser(load_some(gate + i, lanes), limit);

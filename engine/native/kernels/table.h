@@ -21,7 +21,7 @@ FormatKernels format_kernels() {
 // `Integers` has the static functions `quantize` and `multiply<Format>`.
 template <class Integers, class... Formats>
 Kernels make_table(FormatList<Formats...>) {
-  Kernels table{{}, Integers::quantize, store_row, norm, add, gate, attend};
+  Kernels table{{}, Integers::quantize, store_row, norm, add, gate, attend, sum_of_exponentials};
   ((table.formats[Formats::kType] = format_kernels<Integers, Formats>()), ...);
   return table;
 }

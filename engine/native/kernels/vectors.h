@@ -57,6 +57,12 @@ MOEBOX_INLINE Floats splat(float value) { return value - Floats{}; }
 MOEBOX_INLINE Floats load(const float* source) { return read<Floats>(source); }
 MOEBOX_INLINE void store(float* target, Floats value) { __builtin_memcpy(target, &value, sizeof value); }
 
+MOEBOX_INLINE Floats lane_numbers() {
+  Floats numbers;
+  for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
+
 MOEBOX_INLINE Floats widen(F32, const u8* source) { return read<Floats>(source); }
 
 #ifdef MOEBOX_AVX2
