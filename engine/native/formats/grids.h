@@ -1,7 +1,7 @@
 // The IQ1, IQ2 and IQ3 formats: blocks of 256 weights, in which an index picks 8 or 4 weights from a grid.
 //
 // Each names the parts of a block, and GridFormat puts them together:
-//   point(block, group, k)     the k-th run of weights in the group
+//   index(block, group, k)     where in grid() the k-th run of weights in the group is
 //   signs(block, group)        a bit for each weight; it negates the weight, or in IQ1 shifts it down and not up
 //   level(block, group, half)  the scale is unit(block) * (2 * level + 1)
 #pragma once
@@ -23,12 +23,23 @@ struct GridFormat : Base {
     out.set_halves(unit * (2 * F::level(block, group, 0) + 1), unit * (2 * F::level(block, group, 1) + 1));
     const u32 signs = F::signs(block, group);
     for (int k = 0; k < kGroup / PointSize; ++k) {
-      const i8* point = F::point(block, group, k);
+      const i8* point = F::grid()[F::index(block, group, k)];
       for (int i = 0; i < PointSize; ++i) {
         const int sign = 1 - 2 * static_cast<int>(signs >> (k * PointSize + i) & 1);
         out.code[k * PointSize + i] = Kind == Signs::kNegate ? point[i] * sign : 8 * point[i] + sign;
       }
     }
+  }
+};
+
+// Indices whose low bytes are in one run. Each group has a word of high bits elsewhere, with a field for each index.
+struct SplitIndices {
+  int low_at, high_at, word_bytes, stride, width, in_group;
+
+  MOEBOX_INLINE int operator()(const u8* block, int group, int k) const {
+    const u8* word = block + high_at + group * word_bytes;
+    const int high = (word_bytes == 1 ? *word : read<u16>(word)) >> stride * k & ((1 << width) - 1);
+    return block[low_at + in_group * group + k] | high << 8;
   }
 };
 
@@ -51,9 +62,8 @@ struct IQ1_S : GridFormat<IQ1_S, Format<19, 256, 50>, 8, 1, 9, Signs::kShift> {
   static MOEBOX_INLINE float unit(const u8* block) { return read_half(block) / 8; }
   static MOEBOX_INLINE int level(const u8* block, int group, int) { return extra(block, group) >> 12 & 7; }
   static MOEBOX_INLINE u32 signs(const u8* block, int group) { return 0 - (extra(block, group) >> 15); }
-  static MOEBOX_INLINE const i8* point(const u8* block, int group, int k) {
-    return tables.iq1[block[2 + 4 * group + k] | (extra(block, group) >> 3 * k & 7) << 8];
-  }
+  static constexpr SplitIndices index{2, 34, 2, 3, 3, 4};
+  static MOEBOX_INLINE auto grid() { return tables.iq1; }
 };
 
 // 32 low bytes of indices; for each a nibble of 3 high bits and the shift; four times 16 bits: four levels of 3 bits,
@@ -70,9 +80,8 @@ struct IQ1_M : GridFormat<IQ1_M, Format<29, 256, 56>, 8, 2, 9, Signs::kShift> {
     const u32 bits = extra(block, group);
     return ((bits >> 3 & 1) | (bits << 1 & 0x100) | (bits << 5 & 0x10000) | (bits << 9 & 0x1000000)) * 255;
   }
-  static MOEBOX_INLINE const i8* point(const u8* block, int group, int k) {
-    return tables.iq1[block[4 * group + k] | (extra(block, group) >> 4 * k & 7) << 8];
-  }
+  static constexpr SplitIndices index{0, 32, 2, 4, 3, 4};
+  static MOEBOX_INLINE auto grid() { return tables.iq1; }
 };
 
 // half d, then for each group 4 indices, and a word of 28 signs and a level
@@ -80,33 +89,38 @@ struct IQ2_XXS : GridFormat<IQ2_XXS, Format<16, 256, 66>, 8, 1, 43> {
   static MOEBOX_INLINE float unit(const u8* block) { return read_half(block) / 8; }
   static MOEBOX_INLINE int level(const u8* block, int group, int) { return block[9 + 8 * group] >> 4; }
   static MOEBOX_INLINE u32 signs(const u8* block, int group) { return packed_signs(read<u32>(block + 6 + 8 * group)); }
-  static MOEBOX_INLINE const i8* point(const u8* block, int group, int k) {
-    return tables.iq2_xxs[block[2 + 8 * group + k]];
-  }
+  static MOEBOX_INLINE int index(const u8* block, int group, int k) { return block[2 + 8 * group + k]; }
+  static MOEBOX_INLINE auto grid() { return tables.iq2_xxs; }
 };
 
 // half d, 32 times an index of 9 bits and 7 signs, 16 nibbles of levels
 struct IQ2_XS : GridFormat<IQ2_XS, Format<17, 256, 74>, 8, 2, 43> {
   static MOEBOX_INLINE float unit(const u8* block) { return read_half(block) / 8; }
-  static MOEBOX_INLINE int level(const u8* block, int group, int half) { return block[66 + group] >> 4 * half & 15; }
+  static constexpr int kLevelsAt = 66;
+  static MOEBOX_INLINE int level(const u8* block, int group, int half) {
+    return block[kLevelsAt + group] >> 4 * half & 15;
+  }
   static MOEBOX_INLINE u32 signs(const u8* block, int group) {
     u64 sevens = read<u64>(block + 2 + 8 * group) >> 9 & 0x007f007f007f007f;
     sevens |= sevens >> 8;
     return with_eighth_signs((sevens & 0xffff) | (sevens >> 16 & 0xffff0000));
   }
-  static MOEBOX_INLINE const i8* point(const u8* block, int group, int k) {
-    return tables.iq2_xs[read<u16>(block + 2 + 8 * group + 2 * k) & 511];
+  static MOEBOX_INLINE int index(const u8* block, int group, int k) {
+    return read<u16>(block + 2 + 8 * group + 2 * k) & 511;
   }
+  static MOEBOX_INLINE auto grid() { return tables.iq2_xs; }
 };
 
 // half d, 32 low bytes of indices, 32 bytes of signs, 2 high bits for each index, 16 nibbles of levels
 struct IQ2_S : GridFormat<IQ2_S, Format<22, 256, 82>, 8, 2, 43> {
   static MOEBOX_INLINE float unit(const u8* block) { return read_half(block) / 8; }
-  static MOEBOX_INLINE int level(const u8* block, int group, int half) { return block[74 + group] >> 4 * half & 15; }
-  static MOEBOX_INLINE u32 signs(const u8* block, int group) { return read<u32>(block + 34 + 4 * group); }
-  static MOEBOX_INLINE const i8* point(const u8* block, int group, int k) {
-    return tables.iq2_s[block[2 + 4 * group + k] | (block[66 + group] << (8 - 2 * k) & 0x300)];
+  static constexpr int kLevelsAt = 74;
+  static MOEBOX_INLINE int level(const u8* block, int group, int half) {
+    return block[kLevelsAt + group] >> 4 * half & 15;
   }
+  static MOEBOX_INLINE u32 signs(const u8* block, int group) { return read<u32>(block + 34 + 4 * group); }
+  static constexpr SplitIndices index{2, 66, 1, 2, 2, 4};
+  static MOEBOX_INLINE auto grid() { return tables.iq2_s; }
 };
 
 // half d, 64 indices, then for each group a word of 28 signs and a level
@@ -114,9 +128,8 @@ struct IQ3_XXS : GridFormat<IQ3_XXS, Format<18, 256, 98>, 4, 1, 62> {
   static MOEBOX_INLINE float unit(const u8* block) { return read_half(block) / 4; }
   static MOEBOX_INLINE int level(const u8* block, int group, int) { return block[69 + 4 * group] >> 4; }
   static MOEBOX_INLINE u32 signs(const u8* block, int group) { return packed_signs(read<u32>(block + 66 + 4 * group)); }
-  static MOEBOX_INLINE const i8* point(const u8* block, int group, int k) {
-    return tables.iq3_xxs[block[2 + 8 * group + k]];
-  }
+  static MOEBOX_INLINE int index(const u8* block, int group, int k) { return block[2 + 8 * group + k]; }
+  static MOEBOX_INLINE auto grid() { return tables.iq3_xxs; }
 };
 
 // half d, 64 low bytes of indices, a high bit for each, 32 bytes of signs, 8 nibbles of levels
@@ -124,9 +137,8 @@ struct IQ3_S : GridFormat<IQ3_S, Format<21, 256, 110>, 4, 1, 15> {
   static MOEBOX_INLINE float unit(const u8* block) { return read_half(block); }
   static MOEBOX_INLINE int level(const u8* block, int group, int) { return read<u32>(block + 106) >> 4 * group & 15; }
   static MOEBOX_INLINE u32 signs(const u8* block, int group) { return read<u32>(block + 74 + 4 * group); }
-  static MOEBOX_INLINE const i8* point(const u8* block, int group, int k) {
-    return tables.iq3_s[block[2 + 8 * group + k] | (block[66 + group] << (8 - k) & 0x100)];
-  }
+  static constexpr SplitIndices index{2, 66, 1, 1, 1, 8};
+  static MOEBOX_INLINE auto grid() { return tables.iq3_s; }
 };
 
 }  // namespace moebox

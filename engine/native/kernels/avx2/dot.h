@@ -30,7 +30,7 @@ MOEBOX_INLINE Pair interleave(__m256i even, __m256i odd) {
 
 // An Unpack may give a pair directly.
 template <class U>
-MOEBOX_INLINE Pair weight_pair(const u8* span, int pair) {
+MOEBOX_INLINE Pair weight_pair(const typename U::Source& span, int pair) {
   if constexpr (requires { U::pair_part(span, pair, 0); }) {
     return {{U::pair_part(span, pair, 0), U::pair_part(span, pair, 1)}};
   } else {
@@ -72,9 +72,10 @@ MOEBOX_INLINE Sum<U, 4> four_dots(const Pair (&weights)[2], const Pair* inputs) 
 template <class U, int Tokens>
 MOEBOX_INLINE void dot_span(const u8* span, const Span* const (&inputs)[Tokens], size_t index, const Pair (*codes)[4],
                             __m256 (&sums)[Tokens]) {
+  const typename U::Source source(span);
   Sum<U, 4> dots[Tokens][2];
   MOEBOX_UNROLL for (int side = 0; side < 2; ++side) {
-    const Pair weights[2] = {weight_pair<U>(span, 2 * side), weight_pair<U>(span, 2 * side + 1)};
+    const Pair weights[2] = {weight_pair<U>(source, 2 * side), weight_pair<U>(source, 2 * side + 1)};
     MOEBOX_UNROLL for (int t = 0; t < Tokens; ++t) dots[t][side] = four_dots<U>(weights, codes[t] + 2 * side);
   }
   const Scales w = U::scales(span);

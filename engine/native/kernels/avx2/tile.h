@@ -49,7 +49,8 @@ void unpack_span(const u8* weights, size_t row_bytes, int rows, const u8* end, T
   for (int row = 0; row < 8; ++row) {
     u8 spare[kSpanBytes<F>];
     const u8* span = whole_span<F>(weights + lesser(row, rows - 1) * row_bytes, end, spare);
-    MOEBOX_UNROLL for (int g = 0; g < kSpanGroups; ++g) by_row[row][g] = U::codes(span, g);
+    const typename U::Source source(span);
+    MOEBOX_UNROLL for (int g = 0; g < kSpanGroups; ++g) by_row[row][g] = U::codes(source, g);
     const Scales scales = U::scales(span);
     MOEBOX_UNROLL for (int s = 0; s < U::kScales; ++s) {
       by_row[row][kScale + s] = (__m256i)scales.scale[s];

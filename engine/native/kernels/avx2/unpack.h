@@ -20,6 +20,7 @@ struct Codes {
   // How many results of `vpmaddubsw` can be added before 16 bits overflow.
   static constexpr int kDepth = kUnsigned ? 32767 / (2 * 127 * Largest) : 1;
   static_assert(kDepth >= 1);
+  using Source = const u8*;  // what `codes` takes; made once from a span's address
 };
 
 // A lane for each group. Where a group has two scales, [0] is for its first 16 weights and [1] for its last.
