@@ -10,6 +10,7 @@ import contextlib
 import json
 import random
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -75,8 +76,21 @@ def _peak_kib(pid: int) -> int:
     return sum(map(int, re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())))
 
 
-def _moebox(command: str, model: Path) -> str:
-    return subprocess.run([*MOEBOX, command, str(model), "--json"], stdout=subprocess.PIPE, text=True).stdout
+def _moebox(*arguments: object) -> str:
+    return subprocess.run([*MOEBOX, *map(str, arguments), "--json"], stdout=subprocess.PIPE, text=True).stdout
+
+
+def _plan(model: Path) -> Plan:
+    if not (text := _moebox("plan", model)) or not (plan := Plan.model_validate_json(text)).fits:
+        raise SystemExit(f"{model} cannot run here: `moebox plan` says why")
+    return plan
+
+
+def _speeds(model: Path) -> tuple[float, ...]:
+    """Predicted and measured decode, then prefill. A shared machine's own speed drifts, so it is probed afresh."""
+    _moebox("hardware", "--measure")
+    plan, speed = _plan(model), json.loads(_moebox("bench", model, "--repeat=1", "--generate=128"))
+    return plan.decode_tps, speed["decode_tps"], plan.prefill_tps, speed["prefill_tps"]
 
 
 def _row(what: str, planned: float, found: float, allowed: Sequence[float] = ()) -> bool:
@@ -90,19 +104,19 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="+", type=Path)
     parser.add_argument("--only", choices=("memory", "speed"))
+    parser.add_argument("--rounds", type=int, default=5, help="of probing, planning and measuring speed")
     arguments = parser.parse_args()
     met = []
     for model in arguments.models:
         print(model.name)
-        if not (text := _moebox("plan", model)) or not (plan := Plan.model_validate_json(text)).fits:
-            raise SystemExit(f"{model} cannot run here: `moebox plan` says why")
+        plan = _plan(model)
         if arguments.only != "speed":
             met.append(_row("peak memory, MiB", plan.host_mib, peak_mib(model, plan), (1 - MEMORY_SLACK, 1)))
         if arguments.only != "memory":
-            speed = json.loads(_moebox("bench", model))
-            allowed = (1 - SPEED_SLACK, 1 + SPEED_SLACK)
-            met.append(_row("decode, tokens/s", plan.decode_tps, speed["decode_tps"], allowed))
-            _row("prefill, tokens/s", plan.prefill_tps, speed["prefill_tps"])
+            rounds = [_speeds(model) for _ in range(arguments.rounds)]
+            medians = [statistics.median(figures) for figures in zip(*rounds, strict=True)]
+            met.append(_row("decode, tokens/s", medians[0], medians[1], (1 - SPEED_SLACK, 1 + SPEED_SLACK)))
+            _row("prefill, tokens/s", medians[2], medians[3])
     return 0 if all(met) else 1
 
 

@@ -12,12 +12,12 @@ from engine.graph.ops import Attention, Cache, Embed, Experts, FeedForward, Late
 
 # Billions of weights a second that one AVX2 core decodes and multiplies by one token, from its own cache.
 # Types that look their values up in a grid are bound by this, and not by memory.
-USUAL_PACE = 22.0
+USUAL_PACE = 24.0
 SLOW_PACES = {
     GGMLQuantizationType[name]: pace
     for name, pace in {
-        "F32": 10.0, "F16": 17.0, "BF16": 17.0, "Q5_0": 18.0, "Q5_1": 15.0, "IQ1_S": 10.5, "IQ1_M": 7.5,
-        "IQ2_XXS": 9.5, "IQ2_XS": 8.5, "IQ2_S": 9.0, "IQ3_XXS": 7.5, "IQ3_S": 6.0,
+        "F32": 8.5, "F16": 15.5, "BF16": 15.5, "Q5_0": 17.5, "Q5_1": 16.0, "IQ1_S": 9.5, "IQ1_M": 8.0,
+        "IQ2_XXS": 9.0, "IQ2_XS": 8.0, "IQ2_S": 10.0, "IQ3_XXS": 7.0, "IQ3_S": 7.5, "TQ1_0": 18.0, "NVFP4": 18.0,
     }.items()
 }  # fmt: skip
 

@@ -19,6 +19,7 @@ HAND_OFF_SECONDS = 30e-6  # each way between a card and the host, or from one ca
 CARD_FLOAT_SHARE = 0.25  # of its matrix rate, that a card reaches in attention
 REFILL_COST = 1.1  # the expert cache is filled from the memory that the CPU is reading
 DISK_RATE = 2e9
+OVERLAP = 3  # a core reads and decodes at once, but not perfectly: two equal times come to 1.26 of either
 
 MEMORY, UNPACKING, ARITHMETIC = "RAM bandwidth", "the CPU's decoding of weights", "the CPU's arithmetic"
 VRAM, CARD_ARITHMETIC, LINK = "VRAM bandwidth", "the GPU's arithmetic", "sending experts over PCIe"
@@ -100,11 +101,9 @@ class _Step:
     def _on_host(self, cost: OpCost, part: float) -> tuple[float, str]:
         touched = part * self._touched(cost)
         nbytes = touched * cost.read_bytes
-        reading = max(
-            (nbytes / self._read_rate, MEMORY),
-            (touched * cost.core_seconds / self._host.decoding_cores, UNPACKING),
-            self._on_disk(cost, nbytes),
-        )
+        fetching, unpacking = nbytes / self._read_rate, touched * cost.core_seconds / self._host.decoding_cores
+        overlapped = (fetching**OVERLAP + unpacking**OVERLAP) ** (1 / OVERLAP)
+        reading = max((overlapped, MEMORY if fetching >= unpacking else UNPACKING), self._on_disk(cost, nbytes))
         cached_bytes, attention_ops = self._attention(cost)
         attending = max((cached_bytes / self._read_rate, MEMORY), (attention_ops / self._host.float_rate, ARITHMETIC))
         # One token's products are made as its weights are decoded. More need tiles, which are multiplied afterwards.

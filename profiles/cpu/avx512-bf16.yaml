@@ -5,7 +5,7 @@ match:
   flags: [avx2, fma, f16c, avx512f, avx512bw, avx512vl, avx512dq, avx512_vnni, avx512_bf16]
 isa: avx512
 effect: It has AVX-512 with both VNNI and BF16 instructions.
-read_efficiency: 0.8
+read_efficiency: 0.93
 compute_efficiency: 0.6
 core_read_gbps: 6
 core_int8_gops: 180
