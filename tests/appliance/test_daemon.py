@@ -167,4 +167,4 @@ def test_from_a_hub_to_a_chat(tmp_path, hub, checkpoint_folder):
             assert "My secret" not in succeeds(daemon.call("logs", "tiny"))
             succeeds(daemon.call("rm", "tiny"))
             assert follower.wait(60) == 0
-        assert not list(daemon.home.glob("*/*"))
+        assert {path.parent.name for path in daemon.home.glob("*/*")} <= {"probes"}  # an idle machine keeps its probe

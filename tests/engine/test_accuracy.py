@@ -60,21 +60,25 @@ def llama_cpp_perplexity(path, windows):
     return np.exp(-np.mean(scores))
 
 
-@pytest.mark.parametrize(
-    ("kind", "bound"),
-    [
-        ("Q4_K_M", 0.02),
-        pytest.param("Q8_0", 0.01, marks=pytest.mark.full),
-        *(pytest.param(kind, 0.03, marks=pytest.mark.full) for kind in LOW_BIT),
-    ],
-)
-def test_perplexity_is_llama_cpps(kind, bound):
+def assert_perplexity_is_llama_cpps(kind, bound):
     path = granite(kind)
     windows = windows_of(path)
     *_, ours = running_perplexity(*load(path, threads=THREADS), windows)
     theirs = llama_cpp_perplexity(path, windows)
     print(f"{kind}: Moebox {ours.perplexity:.4f}, llama.cpp {theirs:.4f}")
     assert ours.perplexity == pytest.approx(theirs, rel=bound)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("kind", "bound"), [("Q8_0", 0.01), ("Q4_K_M", 0.02)])
+def test_perplexity(kind, bound):
+    assert_perplexity_is_llama_cpps(kind, bound)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", LOW_BIT)
+def test_perplexity_of_low_bit_quants(kind):
+    assert_perplexity_is_llama_cpps(kind, 0.03)
 
 
 @pytest.mark.parametrize("count", [1, pytest.param(WINDOWS, marks=pytest.mark.full)])
