@@ -18,9 +18,9 @@ from engine.measure.speed import Speed, Workload, measure_speed
 from engine.planner.sizing import DEFAULT_CHUNK, PAGE_TOKENS
 from engine.settings import MAX_BATCH, MAX_TOKENS, Settings, flag_name, parse_settings
 from engine.text.tokenizer import Tokenizer
-from engine.units import MIB, format_bytes, round_up
+from engine.units import round_up
 
-MAX_TEXT_BYTES = 16 * MIB
+MAX_TEXT_CHARS = 16_000_000
 
 Model = Annotated[str, typer.Argument(help="A GGUF file, its folder, or a name in the library.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -79,13 +79,13 @@ def _at_least(settings: Settings, **needs: int) -> Settings:
 def _read_text(path: Path) -> str:
     try:
         with path.open(encoding="utf-8-sig") as file:
-            content = file.read(MAX_TEXT_BYTES + 1)
+            content = file.read(MAX_TEXT_CHARS + 1)
     except OSError as error:
         raise MoeboxError(f"cannot read {path} ({error.strerror})", "give the path of a text file") from error
     except UnicodeDecodeError as error:
         raise MoeboxError(f"{path} is not UTF-8 text", "save it as UTF-8") from error
-    if len(content) > MAX_TEXT_BYTES:
-        raise MoeboxError(f"{path} is longer than the limit of {format_bytes(MAX_TEXT_BYTES)}", "give a part of it")
+    if len(content) > MAX_TEXT_CHARS:
+        raise MoeboxError(f"{path} is longer than the limit of {MAX_TEXT_CHARS:,} characters", "give a part of it")
     return content
 
 
