@@ -2,6 +2,9 @@ import os
 
 import pytest
 
+from appliance.home import Home
+from tests.support.hub import loopback_hub
+
 # The reference backend's matrices are tiny, so more threads only spin against those of the kernels.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -14,3 +17,19 @@ def _own_data_folder(tmp_path_factory):
             patch.delenv(name)
         patch.setenv("MOEBOX_HOME", str(tmp_path_factory.mktemp("home")))
         yield
+
+
+@pytest.fixture
+def home(tmp_path):
+    home = Home(tmp_path / "home")
+    with home.claim():
+        yield home
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with loopback_hub() as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        monkeypatch.setenv("HF_TOKEN", "hf_secret")
+        yield hub

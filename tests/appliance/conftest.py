@@ -2,7 +2,6 @@ import contextlib
 
 import pytest
 
-from appliance.home import Home
 from appliance.store import Store
 from tests.support import fake_worker
 from tests.support.daemon import running_daemon
@@ -21,25 +20,9 @@ def checkpoint_folder(tmp_path_factory):
 
 
 @pytest.fixture
-def home(tmp_path):
-    home = Home(tmp_path / "home")
-    with home.claim():
-        yield home
-
-
-@pytest.fixture
 def store(home):
     with contextlib.closing(Store(home.store_file)) as store:
         yield store
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    with loopback_hub() as hub:
-        monkeypatch.setenv("HF_ENDPOINT", hub.url)
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        monkeypatch.setenv("HF_TOKEN", "hf_secret")
-        yield hub
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,6 @@ import shutil
 import pytest
 
 import webui
-from appliance.home import Home
 from appliance.services import Services
 from appliance.store import Store
 from appliance.views import Failure, Progress, Status
@@ -18,7 +17,6 @@ from appliance.workers.process import ProcessRuntime
 from appliance.workers.supervisor import Supervisor
 from engine.planner.machine import Cpu, Gpu, Limits, Machine, Node
 from tests.support.daemon import wait_for
-from tests.support.hub import loopback_hub
 from tests.support.models import tiny_checkpoint, tiny_gguf
 from tests.support.needs import GRANITE
 
@@ -26,20 +24,6 @@ KEY = "the-admin-key"
 MARKUP = "<img src=x onerror=alert(1)>"
 NAME = "team/tiny:f32"
 PAGES = ("/", "/models", f"/models/{NAME}", f"/chat/{NAME}")
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    with loopback_hub() as hub:
-        monkeypatch.setenv("HF_ENDPOINT", hub.url)
-        yield hub
-
-
-@pytest.fixture
-def home(tmp_path):
-    home = Home(tmp_path / "home")
-    with home.claim():
-        yield home
 
 
 @pytest.fixture
