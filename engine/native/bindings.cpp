@@ -25,9 +25,18 @@ namespace {
 
 template <class T, class... Constraints>
 using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu, Constraints...>;
-using SegmentFields = std::tuple<std::vector<int>, int, std::vector<std::vector<int>>, int>;
+using SegmentFields = std::vector<std::tuple<std::vector<int>, int, std::vector<std::vector<int>>, int>>;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
 std::span<u8> span_of(const Array<u8>& array) { return {array.data(), array.size()}; }
+
+std::vector<Segment> segments_of(SegmentFields& fields) {
+  std::vector<Segment> segments;
+  for (auto& [tokens, start, pages, outputs] : fields) {
+    segments.push_back({std::move(tokens), start, std::move(pages), outputs});
+  }
+  return segments;
+}
 
 const FormatKernels& format_of(const Kernels& kernels, int type) {
   require(type >= 0 && type < kFormatSlots && kernels.formats[type].block_values, "there is no kernel for that type");
@@ -172,14 +181,20 @@ void bind_program(nb::module_& m) {
       .def_prop_ro("pinned_as_asked", [](Program& self) { return self.pool().pinned_as_asked(); })
       .def_prop_ro("barriers", [](Program& self) { return self.pool().barriers(); })
       .def_prop_ro("busy_seconds", &Program::busy_seconds)
-      .def("run", [](Program& self, std::vector<SegmentFields> fields, size_t first, size_t end) {
-        const nb::gil_scoped_release unlocked;
-        std::vector<Segment> segments;
-        for (auto& [tokens, start, pages, outputs] : fields) {
-          segments.push_back({std::move(tokens), start, std::move(pages), outputs});
-        }
-        return self.run(std::move(segments), first, end);
-      });
+      .def(
+          "run",
+          [](Program& self, SegmentFields fields, size_t first, size_t end) {
+            return self.run(segments_of(fields), first, end);
+          },
+          Unlocked());
+  nb::class_<Handoff>(m, "Handoff")
+      .def(nb::init<Program&>(), nb::keep_alive<1, 2>())
+      .def(
+          "begin", [](Handoff& self, SegmentFields fields) { return self.begin(segments_of(fields)); }, Unlocked())
+      .def("run", &Handoff::run, Unlocked())
+      .def("host_call", &Handoff::host_call)
+      .def("finish", &Handoff::finish, Unlocked())
+      .def("copy", &Handoff::copy, Unlocked());
 }
 
 }  // namespace
@@ -193,5 +208,4 @@ NB_MODULE(_native, m) {
   moebox::bind_operands(m);
   moebox::bind_ops(m);
   moebox::bind_program(m);
-  moebox::bind_handoff(m);
 }
