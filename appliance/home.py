@@ -9,11 +9,16 @@ import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
+from appliance.disk import DiskFault, require_writable
 from engine.errors import MoeboxError
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8470
+FOLDERS = ("models", "logs", "downloads", "sockets", "containers", "kernels")
+
+RuntimeChoice = Literal["auto", "docker", "process"]
 
 
 @dataclass(frozen=True)
@@ -86,32 +91,43 @@ class Home:
     def download_folder(self, name: str) -> Path:
         return self.path / "downloads" / _stem(name)
 
+    def require_writable(self) -> None:
+        require_writable(self.path, self.store_file, self.cores_file, *(self.path / folder for folder in FOLDERS))
+
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
-        """Makes the folder, and keeps other daemons out of it. The kernel drops the lock however this process ends."""
+        """Makes the folder, and keeps other daemons out of it. The kernel drops the locks however this process ends."""
+        with contextlib.ExitStack() as stack:
+            try:
+                self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+                # People delete a lock file that looks stale, and only a file's lock reaches the other hosts of an NFS.
+                self._lock(stack, self.path, os.O_DIRECTORY)
+                self._lock(stack, self.path / "daemon.lock", os.O_WRONLY | os.O_CREAT)
+                for folder in FOLDERS:
+                    (self.path / folder).mkdir(mode=0o700, exist_ok=True)
+                self.require_writable()
+                self.cores_file.touch(mode=0o600)
+            except OSError as error:
+                raise DiskFault.of(f"write to the data folder {self.path}", error) from error
+            self._withdraw_address()  # of a daemon that was killed
+            stack.callback(self._withdraw_address)
+            yield
+
+    def _lock(self, stack: contextlib.ExitStack, path: Path, flags: int) -> None:
+        descriptor = os.open(path, flags, 0o600)
+        stack.callback(os.close, descriptor)
         try:
-            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            for folder in ("models", "logs", "downloads", "sockets", "containers", "kernels"):
-                (self.path / folder).mkdir(mode=0o700, exist_ok=True)
-            self.cores_file.touch(mode=0o600)
-            lock = (self.path / "daemon.lock").open("w")
-        except OSError as error:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
             raise MoeboxError(
-                f"cannot write to the data folder {self.path} ({error.strerror})",
-                "mend its permissions, or set MOEBOX_HOME to another folder",
-            ) from error
-        with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise MoeboxError(
-                    f"another daemon is using {self.path} (at {read_line(self.address_file) or 'no address yet'})",
-                    "use that one, stop it, or set MOEBOX_HOME to another folder",
-                ) from None
-            try:
-                yield
-            finally:
-                self.address_file.unlink(missing_ok=True)
+                f"another daemon is using {self.path} (at {read_line(self.address_file) or 'no address yet'})",
+                "use that one, stop it, or set MOEBOX_HOME to another folder",
+            ) from None
+
+    def _withdraw_address(self) -> None:
+        """The file keeps its room on the disk, as the next daemon's draft."""
+        with contextlib.suppress(OSError):
+            self.address_file.replace(_draft(self.address_file))
 
 
 def key_from_environment() -> str | None:
@@ -144,13 +160,22 @@ def read_line(file: Path) -> str | None:
 
 def write_line(file: Path, line: str) -> None:
     """Replaces a file whole, with one that only its owner can read."""
-    draft = file.with_suffix(".new")
+    draft = _draft(file)
     try:
-        draft.touch(mode=0o600)
-        draft.write_text(f"{line}\n")
+        # A draft that is there is written over, which a full disk allows.
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as opened:
+            opened.write(f"{line}\n".encode())
+            opened.truncate()
+            os.fsync(opened.fileno())
         draft.replace(file)
     except OSError as error:
-        raise MoeboxError(f"cannot write {file} ({error.strerror})", "check the disk and its permissions") from error
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise DiskFault.of(f"write {file}", error) from error
+
+
+def _draft(file: Path) -> Path:
+    return file.with_suffix(".new")
 
 
 def _checked_key(key: str, where: str) -> str:
