@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from appliance.policy import Policy
+from appliance.settings.policy import Policy
 from engine.errors import MoeboxError
 from engine.planner.machine import Machine, Profile
 from engine.planner.plan import Plan

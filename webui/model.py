@@ -3,7 +3,7 @@
 from flask import Blueprint, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from appliance.policy import Policy
+from appliance.settings.policy import Policy
 from appliance.views import ModelView
 from engine.errors import MoeboxError
 from webui.context import services

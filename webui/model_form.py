@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from appliance.policy import Policy, parse_policy
+from appliance.settings.policy import Policy, parse_policy
 from engine.planner.machine import Machine
 from engine.settings import Settings, flag_name, parse_settings
 from engine.units import GIB, parse_size

@@ -4,8 +4,8 @@ from flask import Blueprint, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
 from appliance.access import log_in
-from appliance.daemon_settings import DaemonSettings
 from appliance.services.keys import NamedScope
+from appliance.settings.daemon import DaemonSettings
 from webui.context import services
 from webui.replies import stay_on
 

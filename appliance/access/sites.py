@@ -7,8 +7,8 @@ import socket
 
 from flask import Response, request
 
-from appliance.daemon_settings import ANY, VARIABLES, DaemonSettings
 from appliance.errors import Forbidden
+from appliance.settings.daemon import ANY, VARIABLES, DaemonSettings
 from engine.server.access import HOST_HEADER
 
 # Nobody can register a name under these, and so nobody outside can rebind one. The last is Tailscale's.

@@ -16,7 +16,7 @@ import typer
 
 from appliance.cli.client import Client, model_route
 from appliance.cli.options import with_settings
-from appliance.setting_files import read_text
+from appliance.settings.files import read_text
 from engine.errors import MoeboxError
 from engine.settings import Settings, flag_name
 

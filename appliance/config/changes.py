@@ -10,10 +10,10 @@ from typing import TypeVar
 from appliance.config.checks import check_aliases, check_declaration
 from appliance.config.declaration import ADMIN, Declaration, DeclaredKey, DeclaredModel
 from appliance.config.present import Present
-from appliance.daemon_settings import parse_setting
 from appliance.library.fetch import in_place
 from appliance.library.refs import Ref, parse_ref
-from appliance.policy import Policy, parse_policy
+from appliance.settings.daemon import parse_setting
+from appliance.settings.policy import Policy, parse_policy
 from appliance.store import StoredModel
 from engine.errors import MoeboxError
 from engine.modelfile.checkpoints import file_names, is_checkpoint

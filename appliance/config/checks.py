@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping
 
 from appliance.config.declaration import ADMIN, Declaration, DeclaredKey
-from appliance.daemon_settings import parse_setting
 from appliance.key_rules import check_key_name
 from appliance.library.names import check_name
 from appliance.library.refs import parse_ref
-from appliance.policy import Policy, parse_policy
-from appliance.templates import check_template
+from appliance.settings.daemon import parse_setting
+from appliance.settings.policy import Policy, parse_policy
+from appliance.settings.templates import check_template
 from engine.errors import MoeboxError
 from engine.planner.rule_file import parse_rules
 

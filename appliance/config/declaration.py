@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from appliance.key_rules import digest_of
-from appliance.policy import parse_policy
+from appliance.settings.policy import parse_policy
 from engine.errors import MoeboxError
 from engine.settings import Settings
 

@@ -7,7 +7,7 @@ import yaml
 
 from appliance.config.declaration import ADMIN, DeclaredKey
 from appliance.config.present import Present
-from appliance.daemon_settings import VARIABLES
+from appliance.settings.daemon import VARIABLES
 from appliance.store import StoredModel
 from engine.yaml_file import FENCE, PASTED
 

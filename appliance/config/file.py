@@ -11,11 +11,11 @@ from typing import Any
 from appliance.config.checks import check_declaration
 from appliance.config.declaration import ADMIN, MAX_ENTRIES, Declaration, DeclaredKey, DeclaredModel, Launch, Origin
 from appliance.config.schema import ConfigFile, KeyEntry, ModelEntry, Secret, given
-from appliance.daemon_settings import VARIABLES
 from appliance.library.names import default_name
 from appliance.library.refs import Ref, full_path, parse_ref
-from appliance.policy import parse_policy
-from appliance.setting_files import FROM_FILE, read_text
+from appliance.settings.daemon import VARIABLES
+from appliance.settings.files import FROM_FILE, read_text
+from appliance.settings.policy import parse_policy
 from engine.errors import MoeboxError
 from engine.settings import Settings, parse_settings
 from engine.yaml_file import Document, read_yaml_text

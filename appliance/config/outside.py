@@ -10,7 +10,7 @@ from pathlib import Path
 from appliance.cli.main import USERS_MISTAKE
 from appliance.config.file import VARIABLE, Reader, is_inline
 from appliance.config.schema import Secret, given
-from appliance.setting_files import FROM_FILE
+from appliance.settings.files import FROM_FILE
 from engine.errors import MoeboxError, escaped
 
 

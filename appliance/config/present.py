@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from appliance.config.applied import Applied
 from appliance.config.declaration import DeclaredKey, Launch
-from appliance.daemon_settings import DaemonSettings
+from appliance.settings.daemon import DaemonSettings
 from appliance.store import StoredModel
 
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import Field
 
 from appliance.config.declaration import KeyScope, RuntimeChoice
-from appliance.daemon_settings import VARIABLES
-from appliance.policy import Policy
+from appliance.settings.daemon import VARIABLES
+from appliance.settings.policy import Policy
 from engine.settings import Settings
 
 

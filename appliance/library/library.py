@@ -5,10 +5,9 @@ import math
 import time
 from dataclasses import replace
 
-from appliance.catalog import rank_catalog
-from appliance.daemon_settings import read_settings
 from appliance.hardware.detect import Detect
 from appliance.home import Home
+from appliance.library.catalog import rank_catalog
 from appliance.library.fetch import delete_model
 from appliance.library.hubs import open_hub
 from appliance.library.hubs.connection import BRIEF
@@ -20,7 +19,8 @@ from appliance.library.refs import DEFAULT_HUB, Ref, parse_ref
 from appliance.library.scan import Scanner
 from appliance.library.survey import with_disk_room
 from appliance.library.views import MIN_TPS, CatalogModel, HubName, QuantView, RepoView, ScanView, SearchHit
-from appliance.planning import vacant
+from appliance.planning.outlook import vacant
+from appliance.settings.daemon import read_settings
 from appliance.store import Store, StoredModel
 from appliance.views import JobView
 from engine.errors import MoeboxError

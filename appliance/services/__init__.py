@@ -17,6 +17,7 @@ from appliance.services.config import ConfigService
 from appliance.services.jobs import JobService
 from appliance.services.keys import KeyService
 from appliance.services.library import LibraryService
+from appliance.services.logouts import Logouts
 from appliance.services.logs import LogService
 from appliance.services.machine import MachineService
 from appliance.services.models import ModelService
@@ -40,6 +41,7 @@ class Services:
         """Takes up where the last daemon left off: pulls resume, and the models that were running start again."""
         with contextlib.ExitStack() as stack:
             self.settings = SettingsService(home)
+            self.logouts = Logouts(home)
             self.keys = stack.enter_context(contextlib.closing(KeyService(home, store)))
             self.logs = stack.enter_context(contextlib.closing(LogService(home, store)))
             applier = Applier(home, store, self.settings, self.keys, launch or Launch())

@@ -6,11 +6,11 @@ from appliance.config.applied import Applied, read_applied, write_applied
 from appliance.config.changes import Changes
 from appliance.config.declaration import Declaration, Launch
 from appliance.config.present import Present
-from appliance.daemon_settings import given_variables
 from appliance.home import Home, key_from_environment
 from appliance.library.unfinished import all_records
 from appliance.services.keys import KeyService
 from appliance.services.settings import SettingsService
+from appliance.settings.daemon import given_variables
 from appliance.store import Store, StoredModel
 
 log = logging.getLogger(__name__)

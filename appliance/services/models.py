@@ -9,12 +9,12 @@ from functools import partial
 from appliance.errors import Conflict, NotFound
 from appliance.library.library import Library
 from appliance.library.names import by_name, check_name
-from appliance.policy import Policy
 from appliance.services.applier import Applier
 from appliance.services.benchmarks import BenchmarkService
 from appliance.services.logs import LogService
 from appliance.services.lookup import find
 from appliance.services.plans import PlanService
+from appliance.settings.policy import Policy
 from appliance.store import Store, StoredModel
 from appliance.views import ModelView
 from appliance.workers.supervisor import Supervisor

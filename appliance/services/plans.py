@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from pydantic import Field
 
+from appliance.planning.sharing import Subject
 from appliance.services.headers import Headers, Opened
 from appliance.services.lookup import find
-from appliance.sharing import Subject
+from appliance.settings.templates import check_template
 from appliance.store import Store, StoredModel
-from appliance.templates import check_template
 from appliance.views import View
 from appliance.workers.supervisor import Supervisor
 from engine.graph.graph import Graph

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from pydantic import Field
 
-from appliance.daemon_settings import DaemonSettings, change_settings, fixed_settings, read_settings, save_settings
 from appliance.home import Home
+from appliance.settings.daemon import DaemonSettings, change_settings, fixed_settings, read_settings, save_settings
 from appliance.views import View
 
 

@@ -12,8 +12,8 @@ from functools import partial
 from appliance.hardware.detect import Detect
 from appliance.home import Home
 from appliance.outage import Outage
-from appliance.planning import Outlook, look, subject_of
-from appliance.sharing import Shares, Subject
+from appliance.planning.outlook import Outlook, look, subject_of
+from appliance.planning.sharing import Shares, Subject
 from appliance.store import StoredModel
 from appliance.workers.keeper import Keeper
 from appliance.workers.patience import Patience

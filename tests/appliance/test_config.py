@@ -10,9 +10,9 @@ import pytest
 from appliance.config.file import read_config
 from appliance.errors import Conflict
 from appliance.home import Home
-from appliance.policy import Policy
 from appliance.services import Services
 from appliance.services import config as config_service
+from appliance.settings.policy import Policy
 from appliance.store import Store, StoredModel
 from appliance.workers.process import ProcessRuntime
 from engine.errors import MoeboxError

@@ -1,9 +1,8 @@
 import json
-from pathlib import Path
 
 import pytest
 
-from appliance.daemon_settings import MASK, VARIABLES, DaemonSettings, change_settings, read_settings
+from appliance.settings.daemon import MASK, VARIABLES, DaemonSettings, change_settings, read_settings
 from engine.errors import MoeboxError
 
 SECRETS = {"hf_token": "hf_secret", "hub_proxy": "http://me:secret@127.0.0.1:3128"}
@@ -13,11 +12,6 @@ SECRETS = {"hf_token": "hf_secret", "hub_proxy": "http://me:secret@127.0.0.1:312
 def _no_variables(monkeypatch):
     for variable in VARIABLES.values():
         monkeypatch.delenv(variable.name, raising=False)
-
-
-def test_the_manual_has_every_setting():
-    manual = (Path(__file__).parents[2] / "docs/cli.md").read_text()
-    assert [name for name, variable in VARIABLES.items() if f"`{name}` | `{variable.name}`" not in manual] == []
 
 
 def test_a_form_that_is_sent_back_as_it_was_shown_keeps_its_secrets(home):

@@ -19,15 +19,15 @@ from tests.support.needs import SMOLLM
 CRAMPED = """
 import os
 from dataclasses import replace
-from appliance import planning
+from appliance.planning import outlook
 from appliance.cli import main
 from appliance.web import gateway
 
-real = planning.detect_machine()
+real = outlook.detect_machine()
 def cramped():
     mib = int(open(os.environ["AVAILABLE_MIB"]).read())
     return replace(real, gpus=(), nodes=(replace(real.nodes[0], available_mib=mib),))
-planning.detect_machine, planning.measured = cramped, lambda machine, home: machine
+outlook.detect_machine, outlook.measured = cramped, lambda machine, home: machine
 gateway.KEEP_ALIVE_SECONDS = 0.2
 main.main()
 """

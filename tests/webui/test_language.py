@@ -5,8 +5,8 @@ import jinja2
 import pytest
 
 import webui
-from appliance.daemon_settings import DaemonSettings
-from appliance.policy import Policy
+from appliance.settings.daemon import DaemonSettings
+from appliance.settings.policy import Policy
 from engine.settings import Settings
 from tests.webui.reading import MODEL, words
 from webui.language import LANGUAGES, translations

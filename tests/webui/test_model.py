@@ -5,7 +5,7 @@ import re
 import pytest
 
 from appliance.config.declaration import Declaration, DeclaredKey, DeclaredModel
-from appliance.policy import Policy
+from appliance.settings.policy import Policy
 from appliance.views import Failure, Progress, Status
 from appliance.workers.supervisor import Supervisor
 from engine.settings import Settings

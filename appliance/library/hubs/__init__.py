@@ -3,13 +3,13 @@
 import contextlib
 from collections.abc import Iterator
 
-from appliance.daemon_settings import read_settings
 from appliance.home import Home
 from appliance.library.hubs.connection import Patience
 from appliance.library.hubs.hub import Hub
 from appliance.library.hubs.huggingface import HuggingFace
 from appliance.library.hubs.modelscope import ModelScope
 from appliance.library.views import HubName
+from appliance.settings.daemon import read_settings
 
 HUBS: dict[HubName, type[Hub]] = {"huggingface": HuggingFace, "modelscope": ModelScope}
 

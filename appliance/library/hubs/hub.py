@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 import httpx
 from pydantic import TypeAdapter, ValidationError
 
-from appliance.daemon_settings import DaemonSettings
 from appliance.library.hubs.connection import Connection, Patience, Retries, Transient
 from appliance.library.views import SearchHit
+from appliance.settings.daemon import DaemonSettings
 from engine.errors import MoeboxError
 from engine.units import MIB, format_bytes
 

@@ -10,10 +10,10 @@ from urllib.parse import quote, urlencode, urlsplit
 import httpx
 from pydantic import BaseModel, Field, NonNegativeInt
 
-from appliance.daemon_settings import DaemonSettings
 from appliance.library.hubs.connection import Connection, Patience
 from appliance.library.hubs.hub import SEARCH_HITS, Hub, Listing, RemoteFile
 from appliance.library.views import SearchHit
+from appliance.settings.daemon import DaemonSettings
 from engine.errors import MoeboxError
 from engine.families import FAMILIES
 

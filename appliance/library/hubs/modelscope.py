@@ -6,11 +6,11 @@ import httpx
 from pydantic import BaseModel, ConfigDict, NonNegativeInt
 from pydantic.alias_generators import to_pascal
 
-from appliance.daemon_settings import DaemonSettings
 from appliance.library.hubs.connection import Connection, Patience
 from appliance.library.hubs.hub import SEARCH_HITS, Hub, Listing, RemoteFile
 from appliance.library.refs import Ref
 from appliance.library.views import SearchHit
+from appliance.settings.daemon import DaemonSettings
 from engine.errors import MoeboxError
 
 SITE = "https://modelscope.cn"

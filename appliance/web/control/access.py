@@ -4,10 +4,10 @@ from flask import Response
 from flask_openapi.blueprint import APIBlueprint
 from pydantic import BaseModel, ConfigDict, RootModel
 
-from appliance.daemon_settings import DaemonSettings
 from appliance.services import Services
 from appliance.services.keys import KeyView, NamedScope, NewKey
 from appliance.services.settings import SettingsView
+from appliance.settings.daemon import DaemonSettings
 from appliance.web.control.conventions import answer, subject
 
 

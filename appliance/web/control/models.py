@@ -5,11 +5,11 @@ from flask_openapi.blueprint import APIBlueprint
 from pydantic import BaseModel, ConfigDict, Field, RootModel
 
 from appliance.errors import NotFound
-from appliance.policy import Policy
 from appliance.services import Services
 from appliance.services.activity import Sample
 from appliance.services.benchmarks import BenchmarkJob
 from appliance.services.plans import PlanView
+from appliance.settings.policy import Policy
 from appliance.views import JobView, ModelView
 from appliance.web.control.conventions import ModelPath, answer, subject
 from engine.settings import Settings

@@ -7,13 +7,13 @@ from types import SimpleNamespace
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from appliance.catalog import rank_catalog, read_catalog
+from appliance.library.catalog import rank_catalog, read_catalog
 from appliance.library.fetch import read_remote
 from appliance.library.names import check_name
 from appliance.library.recommend import recommend
 from appliance.library.refs import parse_ref
 from appliance.library.views import QuantView
-from appliance.planning import preview
+from appliance.planning.outlook import preview
 from engine.errors import MoeboxError
 from engine.families import FAMILIES
 from engine.modelfile.header import FIRST_READ

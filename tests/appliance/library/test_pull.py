@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from appliance.daemon_settings import change_settings
 from appliance.errors import Conflict
 from appliance.library.conversion import converted_bytes
 from appliance.library.hubs import connection
 from appliance.library.refs import parse_ref
+from appliance.settings.daemon import change_settings
 from engine.modelfile.header import FIRST_READ
 from engine.modelfile.model import open_model
 from tests.support import headers

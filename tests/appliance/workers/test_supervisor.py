@@ -9,8 +9,8 @@ import socket
 
 import pytest
 
-from appliance import planning
 from appliance.errors import Conflict
+from appliance.planning import outlook
 from appliance.services import Services
 from appliance.store import StoredModel
 from appliance.workers import stalls, watch
@@ -55,8 +55,8 @@ def test_a_wait_is_cut_short_by_a_start_and_by_a_stop(rig, tmp_path):
 
 
 def test_what_does_not_fit_is_refused_and_not_remembered(home, store, gguf_file, monkeypatch):
-    small = dataclasses.replace(planning.detect_machine(), limits=Limits(memory_mib=16))
-    monkeypatch.setattr(planning, "detect_machine", lambda: small)
+    small = dataclasses.replace(outlook.detect_machine(), limits=Limits(memory_mib=16))
+    monkeypatch.setattr(outlook, "detect_machine", lambda: small)
     model = StoredModel("m", str(gguf_file), gguf_file, 1, "granitemoe")
     store.add_model(model)
     with contextlib.closing(Services(home, store, ProcessRuntime(home.sockets))) as services:

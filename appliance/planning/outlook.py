@@ -13,8 +13,8 @@ from appliance.hardware.probe import measured, recalled
 from appliance.hardware.profiles import choose_profile
 from appliance.home import Home
 from appliance.outage import Outage
-from appliance.promises import Ledger, Promise, Promises
-from appliance.sharing import Shares, Subject, Supply, divide
+from appliance.planning.promises import Ledger, Promise, Promises
+from appliance.planning.sharing import Shares, Subject, Supply, divide
 from appliance.store import StoredModel
 from engine.errors import MoeboxError
 from engine.families import build_graph

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from appliance.promises import Entry
+from appliance.planning.promises import Entry
 from engine.graph.graph import Graph
 from engine.planner.plan import HOST, Plan
 from engine.planner.sizing import LEAST_CONTEXT
