@@ -15,9 +15,9 @@ from appliance.cli.local import plan_here
 from engine.backends.cpu.backend import CpuBackend
 from engine.backends.cuda.recency import Recency, Swap
 from engine.backends.step import Segment
+from engine.backends.tables import lone_tables
 from engine.graph.graph import Graph
 from engine.graph.ops import Route
-from engine.measure.sequence import lone_tables
 from engine.planner.plan import Plan
 from engine.settings import Settings
 from engine.text.tokenizer import Tokenizer

@@ -12,6 +12,7 @@ from engine.units import parse_size
 
 Isa = Literal["portable", "neon", "avx2", "avx512", "amx"]
 CacheType = Literal["f16", "f32", "q8_0"]
+OutputType = Literal["F32", "F16", "BF16", "Q8_0", "Q4_0"]  # of a conversion
 Reasoning = Literal["auto", "on", "off"]
 
 MAX_TOKENS = 1 << 24

@@ -2,7 +2,8 @@
 
 from engine.convert.checkpoint import checkpoint_files
 from engine.convert.conversion import convert
-from engine.convert.encoding import KINDS, OutputType
+from engine.convert.encoding import KINDS
 from engine.convert.families import check_config
+from engine.settings import OutputType
 
 __all__ = ["KINDS", "OutputType", "check_config", "checkpoint_files", "convert"]

@@ -13,13 +13,14 @@ from gguf import GGML_QUANT_VERSION, GGUFWriter, LlamaFileType
 
 from engine.convert.checkpoint import Checkpoint, checkpoint_files
 from engine.convert.documents import read_json, unreadable
-from engine.convert.encoding import OutputType, Tensor
+from engine.convert.encoding import Tensor
 from engine.convert.families import parse_config
 from engine.convert.families.quantization import BlockFp8
 from engine.convert.sampling import add_sampling
 from engine.convert.vocabulary import add_vocabulary
 from engine.errors import MoeboxError
 from engine.modelfile.mapping import Progress
+from engine.settings import OutputType
 from engine.units import format_bytes
 
 

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from engine.convert.documents import DOWNLOAD_AGAIN
 from engine.errors import MoeboxError
+from engine.settings import OutputType
 
-OutputType = Literal["F32", "F16", "BF16", "Q8_0", "Q4_0"]
 KINDS: tuple[OutputType, ...] = get_args(OutputType)
 Role = Literal["matrix", "head", "exact", "mxfp4"]
 Chunks = Iterator[NDArray[Any]]  # whole rows, in order: F32 values, or finished blocks for the role "mxfp4"

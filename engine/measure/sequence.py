@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from engine.backends.step import Backend, Logits, Segment
+from engine.backends.tables import lone_tables
 from engine.planner.plan import Plan
 
 
@@ -14,10 +15,3 @@ def feed(backend: Backend, plan: Plan, tokens: Sequence[int], start: int = 0, ou
         tables = lone_tables(plan, start + end)
         yield backend.run([Segment(tokens[done:end], start + done, tables, max(0, end - max(done, first_output)))])
         done = end
-
-
-def lone_tables(plan: Plan, length: int) -> list[Sequence[int]]:
-    """The page tables of a sequence that has the cache to itself. A windowed pool is used as a ring."""
-    pages = range(-(-length // plan.page_tokens))
-    pools = zip(plan.cache_groups, plan.cache_pages, strict=True)
-    return [(0, 0) if group.kind == "recurrent" else [page % size for page in pages] for group, size in pools]

@@ -43,11 +43,14 @@ class Sizing:
         return max(running, min(2 * running, whole)) + -(-self.chunk_size // PAGE_TOKENS)
 
     def pool_bytes(self, kept: Cache | Recurrence) -> int:
-        page = PAGE_TOKENS * cache_bytes(kept, self.cache_type) if isinstance(kept, Cache) else kept.slot_bytes
-        return page * self.pages(self.groups[kept.group])
+        return page_bytes(kept, self.cache_type) * self.pages(self.groups[kept.group])
 
     def shortened(self, tokens: int) -> "Sizing":
         return replace(self, context=min(self.context, tokens), cache_tokens=round_up(tokens, PAGE_TOKENS))
+
+
+def page_bytes(kept: Cache | Recurrence, cache_type: CacheType) -> int:
+    return PAGE_TOKENS * cache_bytes(kept, cache_type) if isinstance(kept, Cache) else kept.slot_bytes
 
 
 def sizing_of(plan: Plan) -> Sizing:

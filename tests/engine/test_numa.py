@@ -18,10 +18,10 @@ from engine.backends.cpu.memory import reserve
 from engine.backends.cpu.nodes import allocate_striped
 from engine.backends.cpu.weights import HostWeights
 from engine.backends.step import Segment
+from engine.backends.tables import lone_tables
 from engine.errors import MoeboxError
 from engine.families import build_graph
 from engine.graph.ops import Experts
-from engine.measure.sequence import lone_tables
 from engine.modelfile.model import open_model
 from engine.planner.machine import Node
 from engine.planner.plan import NodeThreads

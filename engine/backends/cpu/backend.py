@@ -17,6 +17,7 @@ from engine.modelfile.mapping import Progress
 from engine.modelfile.model import ModelFile
 from engine.planner.plan import Plan
 from engine.planner.scratch import shared_scratch_bytes, thread_scratch_bytes
+from engine.settings import Isa
 
 UNPINNED = "The threads could not be pinned to their cores, so speed may vary."
 
@@ -25,9 +26,10 @@ class CpuBackend:
     expert_lookups = None
 
     def __init__(self, model: ModelFile, graph: Graph, plan: Plan, progress: Progress | None = None) -> None:
-        require_isa(plan)
+        isa, notes = runnable_isa(plan)
         weights = self._weights = HostWeights(model, graph, plan)
-        kernels, notes = trusted_kernels(plan.isa, graph, weights)
+        kernels, replaced = trusted_kernels(isa, graph, weights)
+        notes += replaced
         if plan.residence != "disk":
             weights.fetch(graph.tensors, progress)
         self.operands, self.stages = Operands(weights, graph, plan), fuse(graph.ops)
@@ -57,10 +59,14 @@ class CpuBackend:
         return self._program.run([(each.tokens, each.start, each.pages, each.outputs) for each in segments], first, end)
 
 
-def require_isa(plan: Plan) -> None:
+def runnable_isa(plan: Plan) -> tuple[Isa, list[str]]:
+    """The plan's instruction set, or what stands in for it, with a note that says so."""
     isas = _native.available_isas()
-    if plan.isa not in isas and not (plan.isa == "amx" and "avx512" in isas):  # the self-check reports that one
-        raise MoeboxError(f"this CPU cannot run the {plan.isa} kernels", f"use --isa {isas[0]}")
+    if plan.isa in isas:
+        return plan.isa, []
+    if plan.isa == "amx" and "avx512" in isas:
+        return "avx512", ["This process may not use AMX, so the AVX-512 kernels run in its place."]
+    raise MoeboxError(f"this CPU cannot run the {plan.isa} kernels", f"use --isa {isas[0]}")
 
 
 def assemble(

@@ -15,7 +15,8 @@ from engine.graph.graph import Graph
 from engine.graph.ops import Buffer
 from engine.graph.weights import Linear, Weight
 from engine.planner.buffers import lay_out_buffers
-from engine.planner.plan import Plan, cache_bytes
+from engine.planner.plan import Plan
+from engine.planner.sizing import page_bytes
 
 Floats = NDArray[np.float32]
 
@@ -56,15 +57,15 @@ class Operands:
 
     def cache(self, cache: Cache) -> _native.Cache:
         kind = gguf.GGMLQuantizationType[self._plan.cache_type.upper()]
-        memory = self._pool(cache, self._plan.page_tokens * cache_bytes(cache, self._plan.cache_type))
-        return _native.Cache(memory, kind, cache.group, cache.heads, cache.key_size, cache.value_size)
+        return _native.Cache(self._pool(cache), kind, cache.group, cache.heads, cache.key_size, cache.value_size)
 
     def recurrence(self, state: Recurrence) -> _native.Recurrence:
-        slots = self._pool(state, state.slot_bytes).reshape(-1, state.slot_bytes).view(np.float32)
+        slots = self._pool(state).reshape(-1, state.slot_bytes).view(np.float32)
         return _native.Recurrence(slots, state.group)
 
-    def _pool(self, kept: Cache | Recurrence, page_bytes: int) -> Bytes:
+    def _pool(self, kept: Cache | Recurrence) -> Bytes:
         """Allocated when an op first names it, so that the layers on a GPU have none here."""
         if kept not in self._pools:
-            self._pools[kept] = allocate_striped(self._plan.cache_pages[kept.group] * page_bytes, self._plan.nodes)
+            size = self._plan.cache_pages[kept.group] * page_bytes(kept, self._plan.cache_type)
+            self._pools[kept] = allocate_striped(size, self._plan.nodes)
         return self._pools[kept]

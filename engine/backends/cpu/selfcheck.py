@@ -22,9 +22,6 @@ TOLERANCE = 2e-3  # of the largest result; the kernels may round an activation t
 
 def trusted_kernels(isa: Isa, graph: Graph, weights: MappedWeights) -> tuple[_native.Kernels, list[str]]:
     """The kernels of `isa`, with the portable one in place of any that disagrees with it, and a note for each such."""
-    if isa == "amx" and isa not in _native.available_isas():
-        kernels, notes = trusted_kernels("avx512", graph, weights)
-        return kernels, ["This process may not use AMX, so the AVX-512 kernels run in its place.", *notes]
     kernels, portable = _native.Kernels(isa), _native.Kernels("portable")
     all_portable = portable, [f"The {isa} kernels gave wrong results, so the slower portable ones run in their place."]
     generator, notes = np.random.default_rng(0), []

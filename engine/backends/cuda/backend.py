@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 
-from engine.backends.cpu.backend import UNPINNED, require_isa
+from engine.backends.cpu.backend import UNPINNED, runnable_isa
 from engine.backends.cpu.selfcheck import trusted_kernels
 from engine.backends.cpu.weights import HostWeights
 from engine.backends.cuda.card import Action, Card
@@ -17,12 +17,13 @@ from engine.backends.cuda.lowering.step import Shape
 from engine.backends.cuda.ring import Ring, copy_on_this_thread
 from engine.backends.cuda.schedule import Leg, schedule
 from engine.backends.step import Logits, Segment
+from engine.backends.tables import lone_tables
 from engine.graph.graph import Graph
-from engine.measure.sequence import lone_tables
 from engine.modelfile.mapping import Progress
 from engine.modelfile.model import ModelFile
 from engine.planner.footprint import FILLER_RING_BYTES, RING_BYTES
 from engine.planner.plan import PURPOSES, Plan
+from engine.settings import Isa
 
 OpenCard = Callable[[str], Device]  # by UUID
 
@@ -40,16 +41,16 @@ class CudaBackend:
         captures: bool = True,
         progress: Progress | None = None,
     ) -> None:
-        require_isa(plan)
+        isa, notes = runnable_isa(plan)
         self.plan, self.native_seconds = plan, 0.0
         self._graph, self._weights, self._schedule = graph, HostWeights(model, graph, plan), schedule(graph, plan)
         most = min(plan.chunk_size, plan.max_batch + plan.draft_tokens)
         sizes = sorted({min(most, 1 << power) for power in range(most.bit_length() + 1)})
         self._padded = [Shape(size, min(size, plan.max_outputs)) for size in sizes]
         self._chunks: dict[tuple[Leg, Shape], list[Action]] = {}
-        self.degraded: tuple[str, ...] = ()
+        self.degraded: tuple[str, ...] = tuple(notes)
         with ExitStack() as undo:
-            self._allocate(open_card, undo)
+            self._allocate(isa, open_card, undo)
             loader = Loader(self.cards.values(), self._weights, model, graph, plan, progress)
             loader.compile()
             loader.upload(self._ring)
@@ -121,7 +122,7 @@ class CudaBackend:
             self._chunks[leg, shape] = list(actions)
         return self._chunks[leg, shape]
 
-    def _allocate(self, open_card: OpenCard, undo: ExitStack) -> None:
+    def _allocate(self, isa: Isa, open_card: OpenCard, undo: ExitStack) -> None:
         """VRAM comes first, so that a shortage shows before any weight is read."""
         plan, graph, weights, opened = self.plan, self._graph, self._weights, []
         for share in plan.gpus:
@@ -130,7 +131,7 @@ class CudaBackend:
             nbytes = plan.allocated(share.device, *(purpose for purpose in PURPOSES if purpose != "runtime"))
             opened.append((share, device, device.reserve(nbytes)))
         pin = opened[0][1].pin  # for all the cards: the first is the last to be closed
-        kernels, notes = trusted_kernels(plan.isa, graph, weights)
+        kernels, notes = trusted_kernels(isa, graph, weights)
         self._host = HostShare(kernels, self._schedule.host_runs, weights, graph, plan, pin)
         self.degraded += (*notes, *([] if self._host.pinned_as_asked else [UNPINNED]))
         self._ring = Ring(pin(RING_BYTES), self._host.copy)

@@ -22,9 +22,9 @@ from engine.backends.cuda.lowering.step import Shape
 from engine.backends.cuda.schedule import Compute, Fork, Item, Join, Receive, Send, inputs_of
 from engine.backends.cuda.source import by_file
 from engine.backends.step import Segment
+from engine.backends.tables import lone_tables
 from engine.graph import ops
 from engine.graph.graph import Graph
-from engine.measure.sequence import lone_tables
 from engine.modelfile.model import ModelFile
 from engine.planner.plan import Plan
 
