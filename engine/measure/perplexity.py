@@ -10,6 +10,7 @@ from engine.backends.step import Backend
 from engine.errors import MoeboxError
 from engine.measure.sequence import feed
 from engine.planner.plan import Plan
+from engine.scheduler.sampler import NotFiniteError, log_probabilities
 from engine.text.tokenizer import Tokenizer
 
 OUTPUTS = 128  # rows of logits in a step
@@ -40,11 +41,7 @@ def running_perplexity(backend: Backend, plan: Plan, windows: Sequence[Sequence[
         rows = (row for logits in feed(backend, plan, window[:-1], outputs=len(targets)) for row in logits)
         for row, target in zip(rows, targets, strict=True):
             if not np.isfinite(row).all():
-                raise MoeboxError(
-                    f"the model produced NaN or infinite logits in window {count}",
-                    "its weights may be damaged, so download or convert it again",
-                )
-            shifted = row - row.max()
-            loss += math.log(np.exp(shifted).sum(dtype=np.float64)) - float(shifted[target])
+                raise NotFiniteError
+            loss -= log_probabilities(row, target, 0).chosen
         scored += len(targets)
         yield Perplexity(math.exp(min(loss / scored, 700)), count, scored)
