@@ -9,6 +9,10 @@
 #include "kernels/kernels.h"
 #include "pool.h"
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace moebox {
 
 constexpr int divide_up(int count, int size) { return (count + size - 1) / size; }
@@ -82,6 +86,12 @@ class Scratch {
     if (bytes > left_.size()) throw std::logic_error("an op needs more scratch than was planned");
     T* piece = reinterpret_cast<T*>(left_.data());
     left_ = left_.subspan(bytes);
+#ifdef __SANITIZE_ADDRESS__  // a poisoned gap follows each piece, or an overrun would land unseen in the next
+    const size_t gap = std::min<size_t>(256, left_.size());
+    left_ = left_.subspan(gap);
+    ASAN_POISON_MEMORY_REGION(piece, bytes + gap);
+    ASAN_UNPOISON_MEMORY_REGION(piece, count * sizeof(T));
+#endif
     return piece;
   }
 
