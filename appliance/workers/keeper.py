@@ -10,9 +10,9 @@ from contextlib import AbstractContextManager
 
 from appliance.home import Home
 from appliance.outage import Outage
-from appliance.planning import renew, reserve, vram_was_taken
-from appliance.promises import Promise
-from appliance.sharing import Shares
+from appliance.planning.outlook import renew, reserve, vram_was_taken
+from appliance.planning.promises import Promise
+from appliance.planning.sharing import Shares
 from appliance.store import StoredModel
 from appliance.views import Failure, Progress, Status
 from appliance.workers.endings import Crash, Endings, VramShortage
@@ -60,6 +60,7 @@ class Keeper:
         self._runtime, self._home, self._patience = runtime, home, patience
         self._log = Log(home.log_file(model.name))
         self._woken = threading.Event()
+        self._is_to_exit = threading.Event()  # later than `stopping`, if it has requests to finish
         self._kill_at = math.inf
         self._may_leave = False
         self.ready_at: float | None = None  # of the latest worker
@@ -83,7 +84,20 @@ class Keeper:
         self._kill_at = min(self._kill_at, time.monotonic() + seconds)
         self._may_leave = may_leave and not self.stopping.is_set()
         self.stopping.set()
+        self._is_to_exit.set()
         self._woken.set()
+
+    def finish(self, seconds: float) -> None:
+        """Lets the worker go on with its requests until `stop`, or until a later call finds that this long is over.
+
+        It is watched meanwhile, since one that hangs keeps the cores from the others. It gets no signal yet, since it
+        would refuse a request that is still on its way.
+        """
+        self._kill_at = min(self._kill_at, time.monotonic() + seconds)
+        self.stopping.set()
+        self._woken.set()
+        if time.monotonic() >= self._kill_at:
+            self.stop(0)
 
     def retry(self) -> None:
         """Cuts short the wait for an outage to end."""
@@ -189,7 +203,7 @@ class Keeper:
         self.status, is_left = STARTING.model_copy(update={"plan": plan}), False
         began, watch = time.monotonic(), Watch(worker, Endings(self.model, plan), self._log, self._patience, is_adopted)
         try:
-            for report in watch.reports(self.stopping):
+            for report in watch.reports(self._is_to_exit):
                 self.report = report
                 # One that this daemon started is the newest that there is, whatever it says.
                 known = Status(plan=plan, version=report.version, outdated=is_adopted and report.version != build())
@@ -206,6 +220,10 @@ class Keeper:
                 self.status = known.model_copy(update={"state": "ready", "degraded": report.degraded})
             if not (is_left := self._may_leave and worker.leave()):
                 drain([worker], lambda: self._kill_at)
+        except MoeboxError as error:
+            if not self.stopping.is_set():
+                raise
+            self.note(error.cause)
         finally:
             self.status, self.report = STARTING, None
             if not is_left:

@@ -13,9 +13,9 @@ class Patience:
     stall: float = 180  # a load may take any time, so long as it moves
     step: float = 120  # for a report, and for a step beyond what its plan allows it
     greeting: float = 30  # for the first report of a worker that is adopted
-    stop: float = 15  # from SIGTERM, or the end of its last request, to SIGKILL
-    drain: float = DRAIN_SECONDS + 5  # the same, while it is answering
-    shutdown: float = 3  # the same, when the daemon itself is ending
+    drain: float = DRAIN_SECONDS  # for the requests of a worker that is to stop
+    stop: float = 15  # from SIGTERM, which follows its last request, to SIGKILL
+    shutdown: float = 3  # the same, when the daemon itself is ending, and waits for no request
     back_off: tuple[float, ...] = (1, 2, 4)  # before each new try
     recovery: float = 600  # a worker that has served this long has its earlier crashes forgiven
     outage: float = 10  # between looks for a driver, a disk or Docker that is away

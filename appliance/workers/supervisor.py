@@ -11,8 +11,8 @@ from appliance.errors import Conflict
 from appliance.hardware.known_cards import card_warnings
 from appliance.hardware.probe import recalled
 from appliance.home import Home
-from appliance.planning import look, survey
-from appliance.sharing import Subject
+from appliance.planning.outlook import look, survey
+from appliance.planning.sharing import Subject
 from appliance.store import Store, StoredModel
 from appliance.views import Status
 from appliance.workers.departures import departure, has_closed
@@ -210,7 +210,10 @@ class Supervisor:
         self._changed.notify_all()
 
     def _stop(self, keeper: Keeper) -> None:
-        keeper.stop(self._patience.drain if self._traffic.is_answering(keeper.model.name) else self._patience.stop)
+        if self._traffic.is_answering(keeper.model.name):
+            keeper.finish(self._patience.drain)
+        else:
+            keeper.stop(self._patience.stop)
 
     def _adopt(self, survivors: list[Survivor]) -> None:
         models = self._roster.models.values()
@@ -265,7 +268,7 @@ class Supervisor:
     def _retire_if_due(self, keeper: Keeper) -> None:
         name = keeper.model.name
         if keeper.stopping.is_set():
-            self._stop(keeper)  # which draws the deadline nearer once it has answered
+            self._stop(keeper)  # again, for it may have answered, or run out of time
         elif why := departure(keeper, self._roster.models[name], self._traffic, self._patience):
             keeper.note(why.note)
             self._roster.unload(name, why)

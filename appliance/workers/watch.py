@@ -27,15 +27,15 @@ class Watch:
         self._is_silent, self._is_adopted = False, is_adopted
         self._memory_kills = _memory_kills()
 
-    def reports(self, stopping: threading.Event) -> Iterator[WorkerStatus]:
-        """Ends when `stopping` is set, and raises the cause when the worker ends, fails or stalls."""
-        while not stopping.is_set():
+    def reports(self, until: threading.Event) -> Iterator[WorkerStatus]:
+        """Ends when `until` is set, and raises the cause when the worker ends, fails or stalls."""
+        while not until.is_set():
             self._require_alive()
             if not self._was_ready or time.monotonic() - self._asked_at >= self._patience.report:
                 if report := self._ask():
                     yield report
                 self._require_movement()
-            stopping.wait(min(EXIT_POLL_SECONDS, self._patience.report) if self._was_ready else LOADING_POLL_SECONDS)
+            until.wait(min(EXIT_POLL_SECONDS, self._patience.report) if self._was_ready else LOADING_POLL_SECONDS)
 
     @property
     def _was_ready(self) -> bool:

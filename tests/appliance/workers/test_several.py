@@ -7,11 +7,13 @@ from unittest.mock import Mock
 
 import pytest
 
-from appliance import planning
 from appliance.cli import fleet
 from appliance.errors import Conflict
-from appliance.policy import Policy
-from appliance.sharing import split
+from appliance.planning import outlook
+from appliance.planning.sharing import split
+from appliance.settings.policy import Policy
+from appliance.workers import queries, stalls
+from appliance.workers.call import WorkerCall
 from appliance.workers.runtime import Survivor, order_of
 from engine.settings import Settings
 from tests.support.daemon import wait_for
@@ -22,7 +24,7 @@ SMALL = Settings(context=2048)
 
 
 def use(monkeypatch, machine):
-    monkeypatch.setattr(planning, "detect_machine", machine)
+    monkeypatch.setattr(outlook, "detect_machine", machine)
 
 
 @pytest.fixture
@@ -42,7 +44,7 @@ def add(rig, monkeypatch):
 def snug(monkeypatch):
     """Room for two models of one file, with less than their whole contexts. A fake takes none of it."""
     use(monkeypatch, lambda: with_ram(2.5))
-    monkeypatch.setattr(planning.Promise, "mark_taken", lambda _: None)
+    monkeypatch.setattr(outlook.Promise, "mark_taken", lambda _: None)
 
 
 @contextlib.contextmanager
@@ -61,7 +63,7 @@ def ask(rig, *names):
 def leave_running(rig, monkeypatch, run):
     """As a container that an earlier daemon started, with the machine to itself."""
     model = rig.store.model(run.name)
-    plan = planning.look(rig.home, None).alone(planning.subject_of(model))
+    plan = outlook.look(rig.home, None).alone(outlook.subject_of(model))
     survivor = Survivor(rig.runtime.start(model, plan, run.log), order_of(model), plan, False)
     monkeypatch.setattr(rig.runtime, "survivors", lambda: [survivor])
     wait_for(run.workers)
@@ -150,6 +152,39 @@ def test_a_stop_waits_for_a_request_and_no_longer(rig):
     run.reaches("stopped")
 
 
+def test_a_stop_spares_a_request_that_is_still_on_its_way_to_the_worker(rig):
+    run = rig.start("good")
+    with answering(rig, "good"):
+        run.stop()
+        for _ in range(20):
+            last = rig.supervisor.report("good")
+            wait_for(lambda last=last: rig.supervisor.report("good") != last)
+        assert "finished its requests" not in run.log.read()
+    run.reaches("stopped")
+    assert "finished its requests" in run.log.read()
+
+
+def test_a_stop_waits_no_longer_than_its_limit(rig):
+    run = rig.start("stubborn", drain=0.1)
+    with answering(rig, "stubborn"):
+        run.stop()
+        run.reaches("stopped")
+        assert not rig.alive()
+
+
+def test_a_worker_that_hangs_while_it_finishes_its_requests_is_ended(rig, monkeypatch):
+    monkeypatch.setattr(stalls, "SLOWEST_STEP", 0)
+    monkeypatch.setattr(queries, "STATUS_SECONDS", 60)
+    run = rig.start("stubborn", step=0.01)
+    with answering(rig, "stubborn"), contextlib.closing(WorkerCall()) as call:
+        socket = rig.supervisor.socket("stubborn")
+        run.stop()
+        call.send(socket, "POST", "/v1/x", b'{"then": "stall"}')
+        run.reaches("stopped")
+        assert not rig.alive()
+    assert "a step of the model did not end" in run.log.read() and "trying again" not in run.log.read()
+
+
 def test_of_two_that_no_longer_fit_together_the_pinned_one_runs(rig, add):
     a, b = add("a", should_run=True), add("b", should_run=True, pinned=True)
     rig.supervise()
@@ -218,7 +253,7 @@ def test_a_card_is_shared_alike_in_any_order_and_after_a_reboot(rig, monkeypatch
     desktop = described("desktop-2080")
 
     def machine():
-        taken = -planning.Promises(rig.home.promises).read().given_up().gpus.get(desktop.gpus[0].uuid, 0) // 2**20
+        taken = -outlook.Promises(rig.home.promises).read().given_up().gpus.get(desktop.gpus[0].uuid, 0) // 2**20
         return replace(desktop, gpus=(replace(desktop.gpus[0], free_mib=desktop.gpus[0].free_mib - taken),))
 
     def settled(*names):
