@@ -2,8 +2,7 @@
 
 from flask import Blueprint, render_template, request
 
-from appliance.library.refs import is_ref
-from appliance.library.views import MIN_TPS, HubName
+from appliance.library.refs import MIN_TPS, HubName, is_ref
 from engine.errors import MoeboxError
 from webui.context import services
 

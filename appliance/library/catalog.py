@@ -6,8 +6,8 @@ from importlib import resources
 import yaml
 
 from appliance.library.recommend import GOOD_BITS, USEFUL_CONTEXT, recommend
-from appliance.library.refs import AUTO, Ref
-from appliance.library.views import MIN_TPS, CatalogModel, QuantView
+from appliance.library.refs import AUTO, MIN_TPS, Ref
+from appliance.library.views import CatalogModel, QuantView
 from appliance.views import View
 from engine.modelfile.checkpoints import DEFAULT_KIND
 from engine.planner.cards import Card, choose_cards

@@ -19,11 +19,11 @@ from appliance.library.hubs.hub import Gone, Hub, Listing
 from appliance.library.job import Job
 from appliance.library.quants import choose_quant, quant_sizes, selected
 from appliance.library.recommend import recommend
-from appliance.library.refs import AUTO, Ref
+from appliance.library.refs import AUTO, MIN_TPS, Ref
 from appliance.library.remote import RemoteModels, runnable_graph
 from appliance.library.survey import survey, with_disk_room
 from appliance.library.unfinished import Pin, unfinished
-from appliance.library.views import MIN_TPS, RepoView
+from appliance.library.views import RepoView
 from appliance.planning.outlook import vacant
 from appliance.store import StoredModel
 from engine.errors import MoeboxError

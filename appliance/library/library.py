@@ -15,10 +15,10 @@ from appliance.library.names import as_name, by_name, default_name, free_name, p
 from appliance.library.picker import Picker
 from appliance.library.pulls import Pulls, explained
 from appliance.library.recommend import recommend
-from appliance.library.refs import DEFAULT_HUB, Ref, parse_ref
+from appliance.library.refs import DEFAULT_HUB, MIN_TPS, HubName, Ref, parse_ref
 from appliance.library.scan import Scanner
 from appliance.library.survey import with_disk_room
-from appliance.library.views import MIN_TPS, CatalogModel, HubName, QuantView, RepoView, ScanView, SearchHit
+from appliance.library.views import CatalogModel, QuantView, RepoView, ScanView, SearchHit
 from appliance.planning.outlook import vacant
 from appliance.settings.daemon import read_settings
 from appliance.store import Store, StoredModel

@@ -5,13 +5,16 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
+from typing import Literal
 from urllib.parse import unquote
 
-from appliance.library.views import HubName
 from engine.errors import MoeboxError
+
+HubName = Literal["huggingface", "modelscope"]
 
 MAX_REF_CHARS = 4096
 AUTO = "auto"  # the QUANT that stands for the recommended one
+MIN_TPS = 10.0  # what that aims for: a little faster than people read
 DEFAULT_HUB: HubName = "huggingface"
 SITES: dict[str, HubName] = {
     "huggingface.co": "huggingface",

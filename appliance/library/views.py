@@ -4,11 +4,10 @@ from typing import Literal
 
 from pydantic import Field
 
+from appliance.library.refs import MIN_TPS
 from appliance.views import Failure, View
 
-HubName = Literal["huggingface", "modelscope"]
 Quality = Literal["lowest", "low", "fair", "good", "high", "full"]
-MIN_TPS = 10.0  # a little faster than people read
 
 
 class SearchHit(View):

@@ -1,7 +1,8 @@
 """Finding models and adding them to the library."""
 
 from appliance.library.library import Library
-from appliance.library.views import MIN_TPS, CatalogModel, HubName, RepoView, ScanView, SearchHit
+from appliance.library.refs import MIN_TPS, HubName
+from appliance.library.views import CatalogModel, RepoView, ScanView, SearchHit
 from appliance.views import JobView
 
 

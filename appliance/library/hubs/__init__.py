@@ -8,7 +8,7 @@ from appliance.library.hubs.connection import Patience
 from appliance.library.hubs.hub import Hub
 from appliance.library.hubs.huggingface import HuggingFace
 from appliance.library.hubs.modelscope import ModelScope
-from appliance.library.views import HubName
+from appliance.library.refs import HubName
 from appliance.settings.daemon import read_settings
 
 HUBS: dict[HubName, type[Hub]] = {"huggingface": HuggingFace, "modelscope": ModelScope}

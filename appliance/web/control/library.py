@@ -4,8 +4,8 @@ from flask import Response
 from flask_openapi.blueprint import APIBlueprint
 from pydantic import BaseModel, ConfigDict, Field, RootModel
 
-from appliance.library.refs import MAX_REF_CHARS
-from appliance.library.views import MIN_TPS, CatalogModel, HubName, RepoView, ScanView, SearchHit
+from appliance.library.refs import MAX_REF_CHARS, MIN_TPS, HubName
+from appliance.library.views import CatalogModel, RepoView, ScanView, SearchHit
 from appliance.services import Services
 from appliance.web.control.conventions import answer, subject
 
