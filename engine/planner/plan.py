@@ -1,4 +1,8 @@
-"""The Plan: all that a worker will do and allocate. It travels as JSON, through pydantic."""
+"""The Plan: all that a worker will do and allocate. It travels as JSON, through pydantic.
+
+Daemon and worker may be of different versions, and each ignores the fields that it does not know. So a new field has a
+default, and is safe to ignore. What a worker must obey belongs in Settings, where an unknown field is refused.
+"""
 
 from typing import Literal, get_args
 
@@ -7,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, computed_field
 
 from engine.errors import MoeboxError
 from engine.graph.caches import Cache, CacheGroup
+from engine.graph.graph import Graph
 from engine.planner.machine import Image
 from engine.settings import CacheType, Isa
 from engine.units import MIB
@@ -107,6 +112,14 @@ class Plan(Frozen):
 
     def allocated(self, device: str, *purposes: Purpose) -> int:
         return sum(each.bytes for each in self.allocations if each.device == device and each.purpose in purposes)
+
+    def require_made_for(self, graph: Graph) -> None:
+        """Ops and cache groups are known by their places, which another version may number differently."""
+        if (len(self.op_devices), self.cache_groups) != (len(graph.ops), graph.groups):
+            raise MoeboxError(
+                "the plan was made for another file, or by another version of Moebox",
+                "start the model again; under Docker, first build the workers' image from the daemon's version",
+            )
 
     def require_fit(self) -> None:
         if self.refusal:
