@@ -109,4 +109,8 @@ def parse_settings(values: Mapping[str, object]) -> Settings:
         remedy = f"did you mean {close[0]}?" if close else f"use one of {', '.join(Settings.model_fields)}"
         raise MoeboxError(f"there is no setting named {name!r:.80}", remedy)
     rule = mistake["msg"].removeprefix("Value error, ").replace("Input", "it", 1).replace("String", "it", 1)
+    if example := {"int_parsing": "32768", "float_parsing": "0.7"}.get(mistake["type"]):
+        rule = f"write it in digits alone, as in {example}"
+    elif mistake["type"] == "greater_than_equal":
+        rule += ", or be left out for Moebox to choose"
     raise MoeboxError(f"{name} cannot be {mistake['input']!r:.80}", rule)

@@ -21,7 +21,7 @@ from engine.planner.reasons import explain_choices, explain_speed
 from engine.planner.refusal import refuse, usual_quants
 from engine.planner.rules import placements, rule_warnings
 from engine.planner.search import break_even_tokens, solve
-from engine.planner.sizing import PAGE_TOKENS, wanted_sizing
+from engine.planner.sizing import LEAST_CONTEXT, PAGE_TOKENS, wanted_sizing
 from engine.planner.speed import Rate, decode_rate, draft_cost, prefill_rate
 from engine.settings import Settings
 from engine.units import MIB, format_bytes, format_rate
@@ -73,6 +73,14 @@ def plan_model(
     if layout.sizing.context > graph.context_length:
         warnings.append(
             f"--context {layout.sizing.context} is past the {graph.context_length:,} tokens that the model was made for"
+        )
+    if (
+        settings.cache_tokens
+        and not settings.context
+        and settings.cache_tokens < min(LEAST_CONTEXT, graph.context_length)
+    ):
+        warnings.append(
+            f"--cache-tokens {settings.cache_tokens} also limits each request, prompt and reply together, to that many"
         )
     plan = _plan(graph, profile, problem, layout)
     if layout.shortfalls:

@@ -71,6 +71,11 @@ def test_the_context_shrinks_to_fit_unless_it_was_set(graph):
     assert plan(graph, machine, context=int(refused.refusal.remedy.split()[3].rstrip(","))).fits
 
 
+def test_a_small_cache_says_that_it_limits_the_context(graph):
+    assert "also limits each request" in plan(graph, cache_tokens=64).warnings[0]
+    assert plan(graph, cache_tokens=64, context=64).warnings == plan(graph, cache_tokens=4096).warnings == ()
+
+
 def test_more_memory_never_turns_a_fit_into_a_refusal(graph):
     plans = {mib: plan(graph, with_memory(mib)) for mib in range(120, 270, 3)}
     fits = [each.fits for each in plans.values()]
@@ -86,7 +91,9 @@ def test_more_memory_never_turns_a_fit_into_a_refusal(graph):
         ({"context": 4096, "cache_tokens": 1024}, "raise --cache-tokens to 4096"),
         ({"max_batch": 8, "chunk_size": 4}, "raise --chunk-size to 8"),
         ({"isa": "avx2"}, "cannot run the avx2 kernels: use --isa portable"),
-        ({"threads": 0}, "threads cannot be 0"),
+        ({"threads": 0}, "threads cannot be 0: .* or be left out"),
+        ({"context": "32k"}, "digits alone, as in 32768"),
+        ({"top_p": "0,7"}, "digits alone, as in 0.7"),
         ({"ram_limit": "16"}, "ram_limit cannot be '16': it should be a size with its unit"),
         ({"gpus": "0;1"}, "a list of indexes or UUIDs"),
         ({"gpus": 0}, "has no GPU 0: leave out --gpus"),
