@@ -1,7 +1,5 @@
 """What the user asked for, in SQLite: the models, their settings, whether they should run, and unfinished pulls."""
 
-import contextlib
-import sqlite3
 import threading
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,14 +7,10 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from appliance.migrations import MIGRATIONS
-from appliance.policy import Policy
+from appliance.settings.policy import Policy
+from appliance.store_file import NEWER_STORE, explained, open_store
 from engine.errors import MoeboxError
 from engine.settings import Settings
-
-NEWER_STORE = "upgrade Moebox, or set MOEBOX_HOME to another folder"
-DISK = "check the disk's free space and the permissions"
-RESTORE = "check its permissions, or restore it from a backup"
 
 Choices = TypeVar("Choices", Settings, Policy)
 
@@ -42,13 +36,7 @@ class Store:
     def __init__(self, file: Path) -> None:
         self._file = file
         self._lock = threading.Lock()
-        try:
-            if not file.exists():
-                file.touch(mode=0o600)
-            self._db = sqlite3.connect(file, isolation_level=None, check_same_thread=False)
-            self._migrate()
-        except (OSError, sqlite3.Error) as error:
-            raise MoeboxError(f"cannot open the store {file} ({error})", RESTORE) from error
+        self._db = open_store(file)
 
     def close(self) -> None:
         with self._lock:
@@ -126,40 +114,6 @@ class Store:
                 NEWER_STORE,
             ) from error
 
-    def _migrate(self) -> None:
-        (version,) = self._db.execute("PRAGMA user_version").fetchone()
-        if version > len(MIGRATIONS):
-            self._db.close()
-            raise MoeboxError(
-                f"the store {self._file} has version {version}, and this Moebox reads up to {len(MIGRATIONS)}",
-                NEWER_STORE,
-            )
-        # A journal that is kept needs no new space, so a model can be stopped and removed on a full disk.
-        self._db.execute("PRAGMA journal_mode = PERSIST")
-        if version == len(MIGRATIONS):
-            return
-        if version:
-            self._back_up(self._file.with_name(f"{self._file.name}.v{version}"))
-        steps = "".join(MIGRATIONS[version:])
-        with self._db:  # rolls back a step that fails
-            self._db.executescript(f"BEGIN; {steps} PRAGMA user_version = {len(MIGRATIONS)}; COMMIT;")
-
-    def _back_up(self, backup: Path) -> None:
-        draft = backup.with_name(f"{backup.name}.new")
-        try:
-            draft.unlink(missing_ok=True)
-            draft.touch(mode=0o600)
-            with contextlib.closing(sqlite3.connect(draft)) as copy:
-                self._db.backup(copy)
-            draft.replace(backup)
-        except (OSError, sqlite3.Error) as error:
-            raise MoeboxError(f"cannot back up the store to {backup} before upgrading it ({error})", DISK) from error
-
     def run(self, statement: str, *values: object) -> list[Any]:
-        try:
-            with self._lock:
-                return self._db.execute(statement, values).fetchall()
-        except sqlite3.OperationalError as error:
-            raise MoeboxError(f"cannot use the store {self._file} ({error})", DISK) from error
-        except sqlite3.DatabaseError as error:
-            raise MoeboxError(f"cannot read the store {self._file} ({error})", RESTORE) from error
+        with explained(self._file), self._lock:
+            return self._db.execute(statement, values).fetchall()

@@ -43,7 +43,7 @@ def stop_when_stdin_closes() -> None:
 
 
 def worker_app(service: Service, turns: Turns | None = None) -> Flask:
-    """The inference API, and two routes for the daemon alone, which relays only what is under /v1."""
+    """The inference API, and three routes for the daemon alone, which relays only what is under /v1."""
     app = create_app(service)
 
     @app.get("/status")
@@ -57,6 +57,12 @@ def worker_app(service: Service, turns: Turns | None = None) -> Flask:
     @app.post("/benchmark")
     def benchmark() -> dict[str, object]:
         return run_benchmark(service).model_dump(mode="json")
+
+    @app.post("/stop")
+    def stop() -> dict[str, object]:
+        """For when Docker is away, and cannot send the signal."""
+        os.kill(os.getpid(), signal.SIGTERM)
+        return {}
 
     return app
 

@@ -10,7 +10,7 @@ from appliance.errors import Throttled, status_of
 from appliance.views import Failure
 from engine.errors import MoeboxError
 from engine.server.errors import ApiError, error_body
-from engine.units import format_bytes
+from engine.server.limits import body_too_large
 
 PROBLEM_TYPE = "application/problem+json"
 RETRY_SECONDS = 2
@@ -54,10 +54,10 @@ def _on_refusal(error: MoeboxError) -> Response:
 
 def answer_http_error(error: HTTPException) -> Response:
     status, where = error.code or 500, f"{request.method} {request.path:.200}"
-    limit = format_bytes(current_app.config["MAX_CONTENT_LENGTH"])
+    if status == 413:
+        return _on_refusal(body_too_large(current_app.config["MAX_CONTENT_LENGTH"]))
     explained = {
         404: MoeboxError(f"there is nothing at {where}", "/api/v1/docs lists the control API's routes"),
-        413: MoeboxError(f"the request is larger than the limit of {limit}", "send less"),
         500: MoeboxError(f"{where} met a bug in Moebox", "report it, with the daemon's output"),
     }
     if isinstance(error, MethodNotAllowed):

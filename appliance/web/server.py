@@ -5,6 +5,7 @@ There is no gunicorn master. One would fork a second supervisor on SIGHUP, and l
 
 import contextlib
 import errno
+import json
 import os
 import resource
 import signal
@@ -22,12 +23,13 @@ from gunicorn.workers.gthread import ThreadWorker
 from appliance.web.gateway import MAX_RELAYS
 from appliance.web.problems import PROBLEM_TYPE, Problem
 from engine.errors import MoeboxError
+from engine.server.errors import ApiError, openai_error
+from engine.server.limits import MAX_HEADERS, MAX_LINE_BYTES, SILENT_CLIENT_SECONDS, address_too_long, headers_too_large
 
 THREADS = MAX_RELAYS + 128  # so that inference can never take those that answer the console and /health
-OPEN_FILES = 4096  # gunicorn takes 1,000 connections, and a relay adds one to its worker
-MAX_LINE_BYTES = 8190  # of the request line, and of each header
-MAX_HEADERS = 100
-SILENT_CLIENT_SECONDS = 120  # in the middle of its request, or while a reply waits to be read
+MAX_CONNECTIONS = 1000
+OPEN_FILES = 4096  # for those, and for the one that each relay adds to its worker
+IN_MEMORY = "/dev/shm"  # gunicorn makes a file to signal its master by, and the disk may be full
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -37,6 +39,8 @@ def listen(host: str, port: int) -> socket.socket:
     except (OSError, UnicodeError, TypeError) as error:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             raise MoeboxError(f"port {port} is in use on {host}", "stop what uses it, or give --port") from error
+        if isinstance(error, PermissionError):
+            raise MoeboxError(f"this user may not listen on port {port}", "give a --port above 1023") from error
         raise MoeboxError(f"cannot listen on {host} port {port} ({error})", "check --host and --port") from error
     # Accepted connections inherit these.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
@@ -63,12 +67,14 @@ def serve(app: Flask, listener: socket.socket, on_ready: Callable[[], None]) -> 
     application = _Application(app)
     settings = {
         "threads": THREADS,
+        "worker_connections": MAX_CONNECTIONS,
         "limit_request_line": MAX_LINE_BYTES,
         "limit_request_field_size": MAX_LINE_BYTES,
         "limit_request_fields": MAX_HEADERS,
         "keepalive": 30,
         "graceful_timeout": 0,
         "forwarded_allow_ips": "",  # proxies are the application's business
+        "worker_tmp_dir": IN_MEMORY if os.access(IN_MEMORY, os.W_OK) else None,
         "loglevel": "warning",
         "post_worker_init": lambda _: on_ready(),
     }
@@ -79,14 +85,13 @@ def serve(app: Flask, listener: socket.socket, on_ready: Callable[[], None]) -> 
     return worker.ended_by
 
 
-def _unreadable(error: Exception) -> Problem:
+def _unreadable(error: Exception) -> ApiError:
     if isinstance(error, LimitRequestLine):
-        return Problem.at(414, MoeboxError(f"the address is longer than {MAX_LINE_BYTES} bytes", "shorten it"))
+        return address_too_long()
     if isinstance(error, LimitRequestHeaders):
-        cause = f"the request has over {MAX_HEADERS} headers, or one of over {MAX_LINE_BYTES} bytes"
-        return Problem.at(431, MoeboxError(cause, "send less; in a browser, clear this host's cookies"))
+        return headers_too_large()
     cause = f"the request is not valid HTTP ({type(error).__name__})"
-    return Problem.at(400, MoeboxError(cause, "check the client, and that the address begins with http://"))
+    return ApiError(400, "invalid_http", cause, "check the client, and that the address begins with http://")
 
 
 class _Application(BaseApplication):  # type: ignore[misc]
@@ -128,11 +133,16 @@ class _Worker(ThreadWorker):  # type: ignore[misc]
         if req is not None or not isinstance(exc, ParseException):
             super().handle_error(req, client, addr, exc)
             return
-        problem = _unreadable(exc)
-        body = problem.model_dump_json()
+        error = _unreadable(exc)
+        problem = Problem.at(error.status, error)
+        # The path is not known, and the SDKs read `error`.
+        body = json.dumps(problem.model_dump() | openai_error(error.status, str(error), error.code))
         head = f"HTTP/1.1 {problem.status} {problem.title}\r\nConnection: close\r\nContent-Type: {PROBLEM_TYPE}"
         with contextlib.suppress(OSError):
             client.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+
+    def notify(self) -> None:
+        """There is no master to tell, and a write that failed would end the daemon."""
 
     def is_parent_alive(self) -> bool:
         return True

@@ -1,16 +1,13 @@
 """Picks what starts workers, and says how Docker stands."""
 
 from dataclasses import dataclass
-from typing import Literal
 
-from appliance.home import Home
+from appliance.home import Home, RuntimeChoice
 from appliance.workers.docker.connection import ADD_GPU_RUNTIME
 from appliance.workers.docker.runtime import MODEL_LABEL, DockerRuntime
 from appliance.workers.process import ProcessRuntime
 from appliance.workers.runtime import Runtime
 from engine.errors import MoeboxError
-
-Choice = Literal["auto", "docker", "process"]
 
 NO_IMAGE = "Docker has no Moebox image: `compose/install.sh --build-only` makes one"
 
@@ -21,7 +18,7 @@ class DockerReport:
     lines: tuple[str, ...]
 
 
-def choose_runtime(choice: Choice, home: Home) -> tuple[Runtime, str]:
+def choose_runtime(choice: RuntimeChoice, home: Home) -> tuple[Runtime, str]:
     """With a sentence for the user. `auto` stays with Docker while containers that it started may hold their models."""
     has_containers = any(home.containers.iterdir())
     if choice == "docker" or (choice == "auto" and has_containers):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from appliance.children import describe_exit
 from appliance.store import StoredModel
+from appliance.workers.docker.confinement import MODEL_FOLDER
 from appliance.workers.runtime import Exit
 from engine.errors import MoeboxError
 from engine.planner.plan import Plan
@@ -59,6 +60,8 @@ class Endings:
         cause, remedy = report.cause or "the worker cannot load the model", report.remedy or self._see_log
         if report.fault == "vram_taken" and not was_ready:
             return VramShortage(cause, remedy)
+        if report.fault == "file":
+            return Crash(self._outside(cause), remedy)
         if report.fault:
             return Crash(f"the worker met a CUDA error: {cause}", remedy)
         return (Crash if was_ready else MoeboxError)(cause, remedy)
@@ -77,6 +80,11 @@ class Endings:
 
     def of_silence(self, seconds: float) -> MoeboxError:
         return Crash(f"the worker did not answer for {seconds:g} s", f"check that nothing paused it; {self._see_log}")
+
+    def _outside(self, cause: str) -> str:
+        """A worker in a container knows its file by another path."""
+        inside = f"{MODEL_FOLDER}/"
+        return f"{self.model.path.parent}/{cause.removeprefix(inside)}" if cause.startswith(inside) else cause
 
     @property
     def _see_log(self) -> str:

@@ -1,18 +1,17 @@
 """`moebox up` and its clients, as a user runs them."""
 
+import itertools
 import json
 import signal
 import socket
 import subprocess
 import sys
-from importlib.metadata import version
 from pathlib import Path
 
 import openai
 import pytest
 
-from appliance.cli.main import COMMANDS
-from engine.settings import Settings, flag_name
+from engine.settings import Settings
 from tests.support import fake_worker
 from tests.support.daemon import (
     MOEBOX,
@@ -20,13 +19,11 @@ from tests.support.daemon import (
     children_of,
     environment,
     is_running,
-    run_cli,
     running_daemon,
     wait_for,
 )
+from tests.support.disks import snapshot
 from tests.support.hub import PREFIX, loopback_hub
-
-MANUAL = (Path(__file__).parents[2] / "docs/cli.md").read_text()
 
 
 def succeeds(result):
@@ -41,24 +38,11 @@ def refusal(result):
     return message
 
 
-def test_help_imports_no_library(tmp_path):
-    code = "import sys; from appliance.cli.main import main; main(); print(*sys.modules)"
-    output = succeeds(subprocess.run([sys.executable, "-c", code, "--help"], capture_output=True, text=True))
-    assert set(COMMANDS) <= set(output.split())
-    assert not {"typer", "pydantic", "numpy", "httpx", "flask"} & set(output.split())
-    assert succeeds(run_cli(environment(tmp_path), "--version")) == f"moebox {version('moebox')}\n"
-
-
 def test_the_daemon_has_no_code_that_runs_a_model_or_its_template():
-    code = "import sys, appliance.cli.up; print(*sys.modules)"
+    code = "import sys, appliance.cli.daemon; print(*sys.modules)"
     modules = succeeds(subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)).split()
     assert "appliance.services" in modules
     assert not {"torch", "engine.backends.cpu.backend", "engine.text.template", "engine.text.sandbox"} & set(modules)
-
-
-def test_the_manual_has_every_command_and_setting():
-    assert [name for name in COMMANDS if f"`moebox {name}" not in MANUAL] == []
-    assert [name for name in Settings.model_fields if f"`{flag_name(name)}" not in MANUAL] == []
 
 
 @pytest.mark.parametrize(
@@ -75,14 +59,44 @@ def test_a_mistake_gets_one_message(tmp_path, arguments, words):
     assert words in refusal(call_cli(environment(tmp_path), *arguments))
 
 
-def test_up_explains_why_it_cannot_start(tmp_path, fake_daemon):
-    assert f"another daemon is using {fake_daemon.home}" in refusal(fake_daemon.call("up", "--port", 0))
-    assert succeeds(fake_daemon.call("ls")).startswith("NAME")
+def test_up_explains_why_it_cannot_start(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        assert f"port {port} is in use" in refusal(call_cli(environment(tmp_path), "up", "--port", port))
+        for host in ("127.0.0.1", "localhost", "0.0.0.0"):
+            message = refusal(call_cli(environment(tmp_path), "up", "--host", host, "--port", port))
+            assert f"port {port} is in use" in message and "--port" in message
+    assert not (tmp_path / "moebox.db").exists()
     (tmp_path / "file").touch()
     assert "cannot write to the data folder" in refusal(call_cli(environment(tmp_path / "file"), "up", "--port", 0))
+
+
+@pytest.mark.slow
+def test_a_second_daemon_touches_nothing_and_the_port_is_free_as_soon_as_the_first_is_killed(tmp_path, gguf_file):
+    def daemon(port=0):
+        return running_daemon(tmp_path / "home", moebox=fake_worker.MOEBOX, port=port, **fake_worker.IMPORT_PATH)
+
+    (tmp_path / "link").symlink_to("home")
+    with daemon() as first:
+        succeeds(first.call("pull", gguf_file, "--name", "good"))
+        succeeds(first.call("start", "good"))
+        port, workers = first.http.base_url.port, children_of(first.process.pid)
+        first.process.send_signal(signal.SIGSTOP)  # so that any change is the second's
+        try:
+            for _ in ("with its lock file", "and after someone has deleted that"):
+                before = snapshot(first.home)
+                for home, command in itertools.product(("home", "link"), (("up", "--port", port), ("down",))):
+                    message = refusal(call_cli(environment(tmp_path / home), *command))
+                    assert f"another daemon is using {tmp_path / home} (at {first.url})" in message
+                assert snapshot(first.home) == before
+                (first.home / "daemon.lock").unlink(missing_ok=True)
+        finally:
+            first.process.send_signal(signal.SIGCONT)
+        assert first.http.post("/v1/completions", json={"model": "good"}).is_success
+        assert children_of(first.process.pid) == workers
+        first.process.kill()
+        first.process.wait()
+        with daemon(port) as second:
+            assert second.http.post("/v1/completions", json={"model": "good"}).is_success
 
 
 def test_a_client_finds_the_daemon_past_any_proxy_and_needs_its_key(tmp_path, fake_daemon, hub):

@@ -1,16 +1,23 @@
 import contextlib
+import re
 import shutil
 import sqlite3
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from appliance import store as store_module
+from appliance import store_file
 from appliance.migrations import MIGRATIONS
 from appliance.services.keys import KeyService
 from appliance.store import Store, StoredModel
+from appliance.store_file import reserve_journal
 from engine.errors import MoeboxError
+from engine.modelfile.metadata import MAX_TEXT_BYTES
 from engine.settings import Settings
+from tests.support.daemon import call_cli, environment
+from tests.support.disks import snapshot
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures/stores/version-1.db"
 
@@ -22,33 +29,76 @@ def test_a_moved_store_is_migrated_and_keeps_its_models(tmp_path, monkeypatch):
     with contextlib.closing(Store(old / "db")) as store:
         store.add_model(StoredModel("a/b:c", "a/b:F16", old / "m.gguf", 7, "llama", settings, True))
     old.rename(new)
-    monkeypatch.setattr(store_module, "MIGRATIONS", (*MIGRATIONS, "UPDATE models SET size_bytes = size_bytes + 1;"))
+    monkeypatch.setattr(store_file, "MIGRATIONS", (*MIGRATIONS, "UPDATE models SET size_bytes = size_bytes + 1;"))
     for _ in range(2):
         with contextlib.closing(Store(new / "db")) as store:
             assert store.models() == [StoredModel("a/b:c", "a/b:F16", new / "m.gguf", 8, "llama", settings, True)]
 
 
-def test_a_newer_store_is_refused_untouched(tmp_path):
-    with contextlib.closing(sqlite3.connect(tmp_path / "db")) as db:
-        db.execute("PRAGMA user_version = 99")
-    before = (tmp_path / "db").read_bytes()
-    with pytest.raises(MoeboxError, match=r"version 99.*upgrade Moebox"):
-        Store(tmp_path / "db")
-    assert [file.read_bytes() for file in tmp_path.iterdir()] == [before]
+# A later Moebox, which is killed at the end of its script.
+LATER = "import os, sqlite3, sys; db = sqlite3.connect(sys.argv[1]); db.executescript(sys.argv[2]); os._exit(0)"
+SPILL = "PRAGMA cache_size = 1; BEGIN; INSERT INTO pulls VALUES ('big', zeroblob(1000000));"
 
 
-def test_a_damaged_store_is_explained(tmp_path):
-    (tmp_path / "db").write_text("not a database" * 100)
-    with pytest.raises(MoeboxError, match="cannot open the store"):
-        Store(tmp_path / "db")
+@pytest.mark.parametrize(
+    ("script", "beside"),
+    [
+        ("PRAGMA user_version = 99;", set()),
+        (f"PRAGMA user_version = 99; {SPILL}", {"moebox.db-journal"}),
+        ("PRAGMA journal_mode = WAL; PRAGMA user_version = 99;", {"moebox.db-wal", "moebox.db-shm"}),
+    ],
+    ids=["closed", "with a hot journal", "with its version in a write-ahead log"],
+)
+def test_a_newer_store_is_refused_with_its_whole_folder_untouched(tmp_path, script, beside):
+    Store(file := tmp_path / "moebox.db").close()
+    subprocess.run([sys.executable, "-c", LATER, file, script], check=True)
+    assert {path.name for path in tmp_path.iterdir()} == {file.name, *beside}
+    before = snapshot(tmp_path)
+    for command in (("up", "--port", 0), ("serve", "a-name")):
+        done = call_cli(environment(tmp_path), *command)
+        assert done.returncode == 2 and re.search(r"version 99.*upgrade Moebox", done.stderr)
+    assert snapshot(tmp_path) == before
 
 
-def test_a_store_that_is_damaged_past_its_first_page_is_explained(tmp_path):
-    Store(tmp_path / "db").close()
-    whole = (tmp_path / "db").read_bytes()
-    (tmp_path / "db").write_bytes(whole[:4096].ljust(len(whole), b"x"))
-    with contextlib.closing(Store(tmp_path / "db")) as store, pytest.raises(MoeboxError, match="malformed"):
-        store.models()
+def test_a_change_that_a_kill_cut_off_is_rolled_back(tmp_path):
+    with contextlib.closing(Store(file := tmp_path / "db")) as store:
+        store.add_pull("kept", "org/kept")
+    reserve_journal(file)
+    subprocess.run([sys.executable, "-c", LATER, file, f"PRAGMA journal_mode = PERSIST; {SPILL}"], check=True)
+    assert file.stat().st_size > 500_000
+    with contextlib.closing(Store(file)) as store:
+        assert store.pulls() == {"kept": "org/kept"}
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda whole: b"",
+        lambda whole: b"not a database" * 100,
+        lambda whole: whole[:40],
+        lambda whole: whole[: len(whole) // 2],
+        lambda whole: whole[:4096].ljust(len(whole), b"x"),
+        lambda whole: whole[:-4096].ljust(len(whole), b"\0"),
+        lambda whole: whole[:60] + bytes(4) + whole[64:],
+    ],
+    ids=["emptied", "text", "cut in its header", "cut in half", "written over", "a lost page", "another program's"],
+)
+def test_a_damaged_store_is_explained_and_left_as_it_is(tmp_path, damage):
+    Store(file := tmp_path / "db").close()
+    file.write_bytes(damage(file.read_bytes()))
+    before = snapshot(tmp_path)
+    with pytest.raises(MoeboxError, match=r"is damaged .*restore it from a backup"):
+        Store(file)
+    assert snapshot(tmp_path) == before
+
+
+def test_a_store_that_another_program_has_locked_is_not_called_damaged(home, store):
+    store.run("PRAGMA busy_timeout = 0")
+    with contextlib.closing(sqlite3.connect(home.store_file)) as other:
+        other.execute("BEGIN EXCLUSIVE")
+        with pytest.raises(MoeboxError, match="another program has locked"):
+            store.models()
+    assert store.models() == []
 
 
 def test_a_setting_of_a_newer_moebox_is_explained(home, store):
@@ -59,20 +109,22 @@ def test_a_setting_of_a_newer_moebox_is_explained(home, store):
         store.models()
 
 
-def test_stopping_and_removing_a_model_need_no_new_space(home, store):
-    def sizes():
-        return {file.name: file.stat().st_size for file in home.path.glob("moebox.db*")}
-
-    store.add_model(StoredModel("m", "a/b:F16", home.model_file("m"), 7, "llama", should_run=True))
-    before = sizes()
-    store.set_should_run("m", False)
-    store.remove_model("m")
-    assert sizes() == before and before["moebox.db-journal"]
-
-
 def dump(file):
     with contextlib.closing(sqlite3.connect(file)) as db:
         return [db.execute("PRAGMA user_version").fetchone(), *db.iterdump()]
+
+
+def test_the_longest_model_is_stopped_and_removed_within_the_reserved_journal(home, store):
+    def sizes():
+        return {file.name: file.stat().st_size for file in home.path.glob("moebox.db*")}
+
+    reserve_journal(home.store_file)
+    settings = Settings(chat_template="x" * MAX_TEXT_BYTES)
+    store.add_model(StoredModel("m", "a/b:F16", home.model_file("m"), 7, "llama", settings, should_run=True))
+    before = sizes()
+    store.set_should_run("m", False)
+    store.remove_model("m")
+    assert sizes() == before
 
 
 def test_the_first_versions_store_opens_whole_and_is_backed_up(home):
@@ -101,7 +153,7 @@ def test_a_migration_that_fails_or_cannot_be_backed_up_changes_nothing(tmp_path,
     file = shutil.copy(VERSION_1, tmp_path / "db")
     before = dump(file)
     with monkeypatch.context() as patch, pytest.raises(MoeboxError, match="no such table"):
-        patch.setattr(store_module, "MIGRATIONS", (*MIGRATIONS, "DROP TABLE pulls; DROP TABLE nothing_at_all;"))
+        patch.setattr(store_file, "MIGRATIONS", (*MIGRATIONS, "DROP TABLE pulls; DROP TABLE nothing_at_all;"))
         Store(file)
     (tmp_path / "db.v1.new").mkdir()
     with pytest.raises(MoeboxError, match="cannot back up"):

@@ -76,12 +76,13 @@ def test_nan_in_the_weights_fails_a_request_and_does_not_stay_in_its_pages(spec)
             assert answer["choices"][0]["text"] == "ha"
 
 
-def test_sigterm_lets_a_running_reply_finish(spec):
+@pytest.mark.parametrize("by_signal", [True, False])
+def test_a_stop_lets_a_running_reply_finish(spec, by_signal):
     with worker(spec) as (process, http):
         with http.stream(
             "POST", "/v1/completions", json={"prompt": "x", "max_tokens": 200, "stream": True}
         ) as response:
-            process.terminate()
+            process.terminate() if by_signal else http.post("/stop")
             assert "".join(chunk["choices"][0]["text"] for chunk in chunks_of(response.iter_lines())) == "ha" * 100
         assert process.wait(60) == 0
 

@@ -54,6 +54,8 @@ class Handler(BaseHTTPRequestHandler):
         self.reply(200, status | STATUSES.get(server.name, {}))
 
     def do_POST(self):
+        if self.path == "/stop":
+            return os.kill(os.getpid(), signal.SIGTERM)
         if self.path == "/benchmark":
             speeds = {"prefill_tps": 200, "decode_tps": 20, "prompt_tokens": 512, "generated_tokens": 64}
             return self.reply(200, speeds | {"disturbed": False})

@@ -52,7 +52,10 @@ def explained() -> Iterator[None]:
     except APIError as error:
         raise refusal(str(error.explanation or error)) from error
     except UNREACHABLE as error:
-        raise Outage("Docker does not answer", "start it with `sudo systemctl start docker`") from error
+        raise Outage(
+            "Docker does not answer",
+            "start it with `sudo systemctl start docker`; if it runs, restart Moebox, which may have lost its socket",
+        ) from error
 
 
 def refusal(words: str) -> MoeboxError:
@@ -69,6 +72,8 @@ def refusal(words: str) -> MoeboxError:
             "check `nvidia-smi` on the host, and after a change of driver, run "
             "`sudo nvidia-ctk cdi generate --output=FILE` for the NVIDIA file in /etc/cdi or /var/run/cdi",
         )
+    if "no space left on device" in words or "read-only file system" in words:
+        return Outage(f"Docker cannot write to its disk {quoted}", "check that disk's free space, and `dmesg`")
     if "bind source path does not exist" in words:
         return MoeboxError(
             f"Docker cannot find a file that the daemon sees {quoted}",

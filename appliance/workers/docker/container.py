@@ -12,6 +12,8 @@ from pathlib import Path
 from docker import APIClient
 from docker.errors import APIError, NotFound
 
+from appliance.outage import Outage
+from appliance.workers.call import BROKEN, WorkerCall
 from appliance.workers.docker.confinement import SOCKET
 from appliance.workers.docker.connection import UNREACHABLE, explained
 from appliance.workers.docker.output import Output
@@ -20,6 +22,7 @@ from appliance.workers.runtime import Exit
 
 INSPECT_SECONDS = 5  # while its output is followed; the end of that stream is the usual sign of an exit
 REMOVE_AGAIN_SECONDS = 2
+ASK_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Folder:
 class ContainerWorker:
     def __init__(self, api: APIClient, container: str, folder: Folder, log: Log) -> None:
         self.socket = str(folder.shared / SOCKET.name)
-        self._api, self._container, self._folder = api, container, folder
+        self._api, self._container, self._folder, self._log = api, container, folder, log
         self._output = Output(api, container, log, folder.bookmark)
         self._inspected_at = -math.inf
         self._exit: Exit | None = None
@@ -62,13 +65,19 @@ class ContainerWorker:
         return self._exit
 
     def terminate(self) -> None:
-        with explained(), contextlib.suppress(APIError):  # it has ended already
-            self._api.kill(self._container, "SIGTERM")
+        try:
+            with explained(), contextlib.suppress(APIError):  # it has ended already
+                self._api.kill(self._container, "SIGTERM")
+        except Outage:  # a container can outlive Docker, and would keep its memory
+            with contextlib.closing(WorkerCall(ASK_SECONDS)) as call, contextlib.suppress(*BROKEN):
+                call.send(self.socket, "POST", "/stop")
+                call.response().close()
 
     def remove(self) -> None:
         if not self._exit:
             self._output.catch_up()
         if not self._try_to_remove():
+            self._log.note("its container will be removed once Docker can do that")
             threading.Thread(target=self._remove_later, name="remove container", daemon=True).start()
 
     def leave(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from appliance.disk import DiskFault
 from appliance.hardware.detect import Detect, detect_host, detect_machine
 from appliance.hardware.gpu_choice import images_that_run
 from appliance.hardware.profile_files import all_profiles
@@ -91,17 +92,27 @@ class DockerRuntime:
         with contextlib.ExitStack() as undo:
             undo.callback(folder.delete)
             self._furnish(folder, spec, user, files)
-            with explained():
+            # By its name, since Docker may make it and go away before it gives the id.
+            worker = ContainerWorker(self._api, folder.path.name, folder, log)
+            undo.callback(worker.remove)
+            with self._unless_away(), explained():
                 made = self._api.create_container_from_config(  # type: ignore[no-untyped-call]
                     config | {"Image": image, "Labels": labels}, folder.path.name
                 )
-                worker = ContainerWorker(self._api, made["Id"], folder, log)
-                undo.callback(worker.remove)
                 for warning in made.get("Warnings") or ():
                     log.note(f"warning from Docker: {warning}")
                 self._api.start(made["Id"])
             undo.pop_all()
         return worker
+
+    @contextlib.contextmanager
+    def _unless_away(self) -> Iterator[None]:
+        """An engine that is shutting down refuses the calls that are under way, in words of every kind."""
+        try:
+            yield
+        except MoeboxError:
+            self.info()
+            raise
 
     def _workers(self) -> Iterator[tuple[dict[str, str], Folder, ContainerWorker]]:
         for container in self.containers():
@@ -130,10 +141,7 @@ class DockerRuntime:
                 if path.stat().st_uid != user.uid:
                     os.chown(path, user.uid, user.gid)
         except OSError as error:
-            raise MoeboxError(
-                f"cannot prepare {error.filename or folder.path} for a worker ({error.strerror})",
-                "check the disk's free space and the permissions",
-            ) from error
+            raise DiskFault.of(f"prepare {error.filename or folder.path} for a worker", error) from error
 
 
 def _read_plan(folder: Folder) -> Plan | None:

@@ -1,0 +1,101 @@
+"""Assembles the daemon. Only this module names the console."""
+
+import contextlib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import webui
+from appliance.allocator import give_back_large_blocks
+from appliance.config.applied import Applied
+from appliance.config.declaration import Declaration, Launch
+from appliance.config.file import read_config
+from appliance.disk import DiskFault
+from appliance.hardware.known_cards import card_warnings
+from appliance.home import DEFAULT_HOST, DEFAULT_PORT, Home, RuntimeChoice, keep_key, key_from_environment, write_line
+from appliance.outage import Outage
+from appliance.planning.outlook import survey
+from appliance.services import Services
+from appliance.store import Store
+from appliance.store_file import require_known, reserve_journal
+from appliance.web.app import create_app
+from appliance.web.server import listen, local_url, serve
+from appliance.workers.choice import choose_runtime
+from appliance.workers.patience import Patience
+from appliance.workers.stopping import stop_survivors
+
+log = logging.getLogger(__name__)
+
+
+def run_daemon(host: str | None, port: int | None, runtime: RuntimeChoice | None, config: Path | None) -> None:
+    declared = read_config(config) if config else None
+    wished = (declared or Declaration()).launch
+    host = next(each for each in (host, wished.host, DEFAULT_HOST) if each is not None)
+    port = next(each for each in (port, wished.port, DEFAULT_PORT) if each is not None)
+    give_back_large_blocks()
+    home = Home.from_environment()
+    require_known(home.store_file)  # before anything in the folder is touched
+    with home.claim(), listen(host, port) as listener, contextlib.closing(Store(home.store_file)) as store:
+        _log_to_stderr()
+        session_secret = keep_key(home.session_file)
+        reserve_journal(home.store_file)
+        url = local_url(listener)
+        workers, how_workers_run = choose_runtime(runtime or wished.runtime or "auto", home)
+        launch = Launch.model_validate(
+            {"host": host or None, "port": listener.getsockname()[1], "runtime": workers.name}
+        )
+
+        def announce() -> None:
+            _publish_address(home, url)
+            lines = [
+                f"Moebox is up. Open the console at {url}/",
+                _how_to_log_in(home, services),
+                how_workers_run,
+                *_config_lines(services.config.applied()),
+                *(f"WARNING: {warning}" for warning in card_warnings(survey(workers.host), home)),
+                f"OpenAI clients use {url}/v1 and the same key. Ctrl-C stops Moebox.",
+            ]
+            with contextlib.suppress(OSError):  # the output may be a file on a full disk
+                print(*lines, sep="\n", flush=True)
+
+        with contextlib.closing(Services(home, store, workers, launch, declared)) as services:
+            app = create_app(services, session_secret)
+            webui.register(app, services)
+            ended_by = serve(app, listener, announce)
+        if ended_by == signal.SIGINT:  # any other signal may be the first half of a restart
+            try:
+                stop_survivors(workers, Patience().shutdown)
+            except Outage as outage:
+                log.warning("workers may still be running, as %s: `moebox down` stops them later", outage.cause)
+    os._exit(0)  # a normal exit would wait for the threads that hold open streams
+
+
+def _publish_address(home: Home, url: str) -> None:
+    """It must start on a full disk, since only a daemon can delete a model."""
+    try:
+        write_line(home.address_file, url)
+    except DiskFault as fault:
+        log.warning("%s. Until the next start, commands need MOEBOX_URL=%s", fault, url)
+
+
+def _how_to_log_in(home: Home, services: Services) -> str:
+    if key_from_environment():
+        return "Log in with the key in MOEBOX_API_KEY."
+    if sys.stdout.isatty():  # anywhere else, the key would end up in a log
+        return f"Log in with the key {services.keys.admin_key()} (kept in {home.key_file})."
+    return f"Log in with the key in {home.key_file}"
+
+
+def _config_lines(applied: Applied) -> Iterator[str]:
+    if applied.settings or applied.keys or applied.models:
+        yield f"What {applied.file} names is its own. `moebox apply` applies it again, or releases it."
+    if applied.awaited:
+        yield f"Pulling {', '.join(applied.awaited)}: `moebox ls` shows how far."
+
+
+def _log_to_stderr() -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("appliance").setLevel(logging.INFO)

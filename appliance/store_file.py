@@ -1,0 +1,132 @@
+"""The store's file: making it, bringing it up to this version, and saying what is wrong with it."""
+
+import contextlib
+import os
+import shutil
+import sqlite3
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from appliance.disk import FULL, DiskFault, require_writable
+from appliance.migrations import MIGRATIONS
+from engine.errors import MoeboxError
+from engine.units import MIB
+
+NEWER_STORE = "upgrade Moebox, or set MOEBOX_HOME to another folder"
+SIGNATURE = b"SQLite format 3\0"
+VERSION_AT = 60  # where SQLite's header keeps `user_version`
+JOURNAL_BYTES = 2 * MIB  # for any one change, such as the removal of a model with the longest template
+
+
+def open_store(file: Path) -> sqlite3.Connection:
+    require_known(file)
+    with explained(file), contextlib.ExitStack() as undo:
+        if not file.exists():
+            _create(file)
+        db = sqlite3.connect(file, isolation_level=None, check_same_thread=False)
+        undo.callback(db.close)
+        (verdict,) = db.execute("PRAGMA quick_check(1)").fetchone()
+        if verdict != "ok":
+            raise _damaged(file, verdict.rpartition("\n")[2])
+        # A journal that is kept needs no new space, so a model can be stopped and removed on a full disk.
+        db.execute("PRAGMA journal_mode = PERSIST")
+        if (version := _version(db)) < len(MIGRATIONS):
+            _save_as(db, backup := file.with_name(f"{file.name}.v{version}"), f"back up the store to {backup}")
+            _migrate(db)
+        undo.pop_all()
+    return db
+
+
+def require_known(file: Path) -> None:
+    """Refuses a newer store, or what is no store, without SQLite: even to read a file, that may write beside it."""
+    with explained(file):
+        try:
+            with file.open("rb") as opened:
+                header = opened.read(VERSION_AT + 4)
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        if not header.startswith(SIGNATURE):
+            raise _damaged(file, "it is not a database" if header else "it is empty")
+        version = int.from_bytes(header[VERSION_AT:], signed=True)
+        if (log := Path(f"{file}-wal")).exists():  # the header that counts may still be in there
+            with tempfile.TemporaryDirectory() as folder:
+                shutil.copy(log, folder)
+                with contextlib.closing(sqlite3.connect(shutil.copy(file, folder))) as copy:
+                    version = _version(copy)
+    if version > len(MIGRATIONS):
+        cause = f"the store {file} has version {version}, and this Moebox reads up to {len(MIGRATIONS)}"
+        backup = file.with_name(f"{file.name}.v{len(MIGRATIONS)}")
+        way_back = f"; or to go back to before the upgrade, put {backup.name} in its place" if backup.exists() else ""
+        raise MoeboxError(cause, NEWER_STORE + way_back)
+    if version < 1:
+        raise _damaged(file, "it is not Moebox's")
+
+
+def reserve_journal(file: Path) -> None:
+    """Takes the journal's room while there is some. SQLite ignores one that begins with zeros."""
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        descriptor = os.open(_journal(file), os.O_RDWR | os.O_CREAT, 0o600)
+        stack.callback(os.close, descriptor)
+        os.posix_fallocate(descriptor, 0, JOURNAL_BYTES)
+
+
+@contextlib.contextmanager
+def explained(file: Path, deed: str | None = None) -> Iterator[None]:
+    deed = deed or f"use the store {file}"
+    try:
+        yield
+    except OSError as error:
+        raise DiskFault.of(deed, error) from error
+    except sqlite3.DatabaseError as error:
+        match getattr(error, "sqlite_errorcode", 0) & 0xFF:
+            case sqlite3.SQLITE_FULL:
+                raise DiskFault(f"cannot {deed} (its disk is full)", FULL) from error
+            case sqlite3.SQLITE_BUSY:
+                raise MoeboxError(f"another program has locked the store {file}", "close it, and try again") from error
+            case sqlite3.SQLITE_READONLY | sqlite3.SQLITE_CANTOPEN | sqlite3.SQLITE_IOERR:
+                require_writable(file.parent, file, _journal(file))
+                remedy = "check the disk's free space and your quota, and whether `dmesg` shows errors of the disk"
+                raise DiskFault(f"cannot {deed} ({error})", remedy) from error
+        raise _damaged(file, str(error)) from error
+
+
+def _create(file: Path) -> None:
+    """Whole or not at all, so that an empty store is always one that has lost what it held."""
+    for stale in (_journal(file), Path(f"{file}-wal")):  # they would be played into the new one
+        stale.unlink(missing_ok=True)
+    with contextlib.closing(sqlite3.connect(":memory:")) as db:
+        _migrate(db)
+        _save_as(db, file, f"make the store {file}")
+
+
+def _migrate(db: sqlite3.Connection) -> None:
+    steps = "".join(MIGRATIONS[_version(db) :])
+    with db:  # rolls back a step that fails
+        db.executescript(f"BEGIN; {steps} PRAGMA user_version = {len(MIGRATIONS)}; COMMIT;")
+
+
+def _save_as(db: sqlite3.Connection, target: Path, deed: str) -> None:
+    draft = target.with_name(f"{target.name}.new")
+    with explained(target, deed):
+        draft.unlink(missing_ok=True)
+        draft.touch(mode=0o600)
+        with contextlib.closing(sqlite3.connect(draft)) as copy:
+            db.backup(copy)
+        draft.replace(target)
+
+
+def _version(db: sqlite3.Connection) -> int:
+    return int(db.execute("PRAGMA user_version").fetchone()[0])
+
+
+def _journal(file: Path) -> Path:
+    return Path(f"{file}-journal")
+
+
+def _damaged(file: Path, sign: str) -> MoeboxError:
+    return MoeboxError(
+        f"the store {file} is damaged ({sign:.200})",
+        "restore it from a backup. Or move it away, to start with no named keys and an empty library, and add the "
+        f"downloaded models again with `moebox scan {file.parent / 'models'}`",
+    )
