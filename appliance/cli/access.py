@@ -1,5 +1,6 @@
 """`moebox keys` and `moebox config`."""
 
+import contextlib
 import getpass
 import json
 import sys
@@ -11,12 +12,11 @@ import typer
 
 from appliance.admin_key import AdminKey
 from appliance.cli.client import Client, DaemonError
+from appliance.cli.options import AsJson
 from appliance.cli.table import table
-from appliance.daemon_settings import VARIABLES
 from appliance.home import Home, read_line
+from appliance.settings.daemon import VARIABLES
 from engine.errors import MoeboxError
-
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def keys(
@@ -69,8 +69,15 @@ def _change(argument: str) -> tuple[str, str]:
     if not equals or name not in VARIABLES:  # not quoted, as it may be a token
         raise MoeboxError("a change must be NAME=VALUE", f"for NAME, use one of {', '.join(VARIABLES)}")
     if value == "-":  # which keeps a token out of the shell's history
-        value = getpass.getpass(f"{name}: ") if sys.stdin.isatty() else sys.stdin.readline().lstrip("\ufeff")
+        value = _read_value(name)
     return name, value
+
+
+def _read_value(name: str) -> str:
+    with contextlib.suppress(EOFError, UnicodeDecodeError):
+        if line := getpass.getpass(f"{name}: ") if sys.stdin.isatty() else sys.stdin.readline().lstrip("\ufeff"):
+            return line
+    raise MoeboxError(f"stdin gave no text for {name}", f"type or pipe its value, or clear it with {name}=")
 
 
 def _reset_admin(home: Home) -> str:

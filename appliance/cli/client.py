@@ -4,17 +4,20 @@ import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-import httpx
-
 from appliance.home import DEFAULT_HOST, DEFAULT_PORT, Home, key_from_environment, read_key, read_line
+from appliance.library.refs import absolute_ref
 from engine.errors import MoeboxError
+
+if TYPE_CHECKING:
+    import httpx
 
 START_ONE = "run `moebox up`, or set MOEBOX_URL to a running daemon's address"
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
-TIMEOUT = httpx.Timeout(None, connect=10)  # a prefill or a followed log may be silent for as long as it likes
+CONNECT_SECONDS = 10
 
 
 class DaemonError(MoeboxError):
@@ -59,14 +62,17 @@ class Client:
                 raise self._stranger(response) from None
 
     @contextlib.contextmanager
-    def stream(self, method: str, path: str, body: object = None) -> Iterator[httpx.Response]:
+    def stream(self, method: str, path: str, body: object = None) -> Iterator["httpx.Response"]:
         """A successful response whose body is still to be read. A refusal or a lost connection is a MoeboxError."""
+        import httpx
+
+        timeout = httpx.Timeout(None, connect=CONNECT_SECONDS)  # a prefill or a followed log may long be silent
         headers = {"Authorization": f"Bearer {self.key}"}
         # Loading certificates takes longer than a call, and a proxy is for the way out, not for this daemon.
         secure = self.base_url.startswith("https:")
         try:
             with (
-                httpx.Client(headers=headers, timeout=TIMEOUT, verify=secure, trust_env=secure) as http,
+                httpx.Client(headers=headers, timeout=timeout, verify=secure, trust_env=secure) as http,
                 http.stream(method, self.base_url + path, json=body) as response,
             ):
                 if not response.is_success:
@@ -79,7 +85,7 @@ class Client:
         except UnicodeEncodeError as error:
             raise MoeboxError("the request holds bytes that are not text", "use UTF-8") from error
 
-    def _refusal(self, response: httpx.Response) -> MoeboxError:
+    def _refusal(self, response: "httpx.Response") -> MoeboxError:
         response.read()
         try:
             problem = response.json()
@@ -90,7 +96,7 @@ class Client:
         except (ValueError, LookupError, TypeError):
             return self._stranger(response)
 
-    def _stranger(self, response: httpx.Response) -> MoeboxError:
+    def _stranger(self, response: "httpx.Response") -> MoeboxError:
         return MoeboxError(f"{self.base_url} does not answer as Moebox does (HTTP {response.status_code})", START_ONE)
 
 
@@ -100,9 +106,17 @@ def model_route(name: str, collection: str = "models") -> str:
     return f"/api/v1/{collection}/{quote(name, safe='', errors='replace')}"
 
 
+def route_of(name: str, collection: str = "models") -> str:
+    # A bare word is a name, even where the working folder has something that is called the same.
+    is_path = name.startswith(("./", "../", "~/")) or (name.endswith(".gguf") and Path(name).exists())
+    return model_route(absolute_ref(name) if is_path else name, collection)
+
+
 def _host(url: str) -> str:
-    with contextlib.suppress(httpx.InvalidURL):
+    import httpx
+
+    with contextlib.suppress(httpx.InvalidURL, UnicodeError):
         parsed = httpx.URL(url)
-        if parsed.scheme in ("http", "https") and parsed.host:
+        if parsed.scheme in ("http", "https") and parsed.host and 0 <= (parsed.port or 0) <= 65535:
             return parsed.host
     raise MoeboxError(f"{url!r} is not an address", f"set MOEBOX_URL to one like http://{DEFAULT_HOST}:{DEFAULT_PORT}")

@@ -1,5 +1,6 @@
 """`moebox apply` and `moebox export`."""
 
+import io
 import json
 import sys
 import time
@@ -10,11 +11,10 @@ from typing import Annotated
 import typer
 
 from appliance.cli.client import Client, NoDaemon, model_route
-from appliance.cli.library import POLL_SECONDS, AsJson, wait
+from appliance.cli.options import AsJson
 from appliance.cli.progress import warn
-from appliance.config.changes import read_local
+from appliance.cli.waiting import POLL_SECONDS, wait
 from appliance.config.declaration import ADMIN, Declaration, DeclaredModel
-from appliance.config.file import read_config
 from appliance.library.refs import parse_ref
 from engine.errors import MoeboxError
 
@@ -30,6 +30,8 @@ def apply(
     as_json: AsJson = False,
 ) -> None:
     """Make the running daemon as a config file says, and wait until its models are pulled and ready."""
+    from appliance.config.file import read_config
+
     if release == bool(file) or (release and check):
         raise MoeboxError("`moebox apply` takes a file, or else --release alone", "see `moebox apply --help`")
     if not file:
@@ -58,10 +60,14 @@ def apply(
 
 def export() -> None:
     """Print a config file that describes the running appliance. It holds no secret."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # as the file will be read, whatever the locale
     print(Client.from_environment().request("GET", f"{ROUTE}/export")["yaml"], end="")
 
 
 def _check_files(declaration: Declaration) -> None:
+    from appliance.config.changes import read_local
+
     for model in declaration.models:
         if (ref := parse_ref(model.source)).is_local:
             with declaration.at("model", model.name, "source"):

@@ -6,9 +6,8 @@ from typing import Annotated
 
 import typer
 
-import engine.convert
 from appliance.cli.progress import show_progress, warn
-from engine.convert import OutputType
+from engine.settings import OutputType
 from engine.units import format_bytes
 
 
@@ -18,6 +17,8 @@ def convert(
     kind: Annotated[OutputType, typer.Option("--type", case_sensitive=False, help="The type of the weights.")],
 ) -> None:
     """Convert a safetensors checkpoint to GGUF."""
+    import engine.convert
+
     with show_progress() as show:
         notes = engine.convert.convert(source, out, kind, functools.partial(show, "converting"))
     warn(*notes)

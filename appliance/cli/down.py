@@ -1,13 +1,14 @@
 """`moebox down`."""
 
 from appliance.home import Home
-from appliance.workers.docker.runtime import DockerRuntime
-from appliance.workers.patience import Patience
-from appliance.workers.stopping import stop_survivors
 
 
 def down() -> None:
     """Stop the workers that a stopped daemon left running in Docker. The next daemon starts the same models."""
+    from appliance.workers.docker.runtime import DockerRuntime
+    from appliance.workers.patience import Patience
+    from appliance.workers.stopping import stop_survivors
+
     home = Home.from_environment()
     with home.claim():
         count = stop_survivors(DockerRuntime(home), Patience().stop) if any(home.containers.iterdir()) else 0

@@ -5,10 +5,11 @@ from typing import Annotated
 
 import typer
 
-from appliance.cli.client import Client
-from appliance.cli.library import AsJson, Name, route_of, wait_until_ready
+from appliance.cli.client import Client, route_of
+from appliance.cli.options import AsJson, Name
 from appliance.cli.table import table
-from appliance.policy import Policy, parse_policy
+from appliance.cli.waiting import wait_until_ready
+from appliance.settings.policy import Policy, parse_policy
 from engine.errors import MoeboxError
 
 FIELDS = Policy.model_fields

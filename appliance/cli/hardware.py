@@ -6,10 +6,6 @@ from typing import Annotated
 
 import typer
 
-from appliance.hardware.detect import detect_machine
-from appliance.hardware.machine_file import machine_to_dict, machine_to_yaml
-from appliance.hardware.probe import measure, measured
-from appliance.hardware.profiles import choose_profile
 from appliance.home import Home
 
 
@@ -18,6 +14,11 @@ def hardware(
     again: Annotated[bool, typer.Option("--measure", help="Measure bandwidth and int8 throughput again.")] = False,
 ) -> None:
     """Show the CPU, memory, limits and GPUs of this machine, and the profile that they lead to."""
+    from appliance.hardware.detect import detect_machine
+    from appliance.hardware.machine_file import machine_to_dict, machine_to_yaml
+    from appliance.hardware.probe import measure, measured
+    from appliance.hardware.profiles import choose_profile
+
     machine = (measure if again else measured)(detect_machine(), Home.from_environment())
     if as_json:
         print(json.dumps(machine_to_dict(machine), indent=2))

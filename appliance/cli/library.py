@@ -4,24 +4,19 @@ import contextlib
 import json
 import sys
 import time
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from appliance.cli.client import Client, DaemonError, model_route
-from appliance.cli.options import with_settings
-from appliance.cli.progress import show_progress, warn
+from appliance.cli.client import Client, DaemonError, model_route, route_of
+from appliance.cli.options import AsJson, Name, with_settings
+from appliance.cli.progress import warn
 from appliance.cli.table import table
+from appliance.cli.waiting import POLL_SECONDS, wait, wait_until_ready
 from appliance.library.refs import absolute_ref, full_path, is_ref, parse_ref
 from engine.errors import MoeboxError
 from engine.settings import Settings
 from engine.units import format_bytes
-
-POLL_SECONDS = 0.1
-
-Name = Annotated[str, typer.Argument(help="A name that `moebox ls` lists, an alias, or the model's REF.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def pull(
@@ -114,14 +109,6 @@ def start(
     wait_until_ready(client, route)
 
 
-def wait_until_ready(client: Client, route: str) -> None:
-    model = wait(client, route, ("loading", "stopping"))
-    if model["state"] != "ready":
-        raise MoeboxError(f"{model['name']} was stopped before it was ready", "start it again")
-    warn(*model["plan"]["warnings"], *model["degraded"])
-    print(f"{model['name']} is ready at {client.base_url}/v1.")
-
-
 def stop(
     name: Name, now: Annotated[bool, typer.Option("--now", help="Cut off the requests that it is answering.")] = False
 ) -> None:
@@ -187,21 +174,3 @@ def _pull_state(job: Any) -> str:
     state: str = job["stage"] if job["state"] == "running" else job["state"]
     done, total = job["progress"]["done_bytes"], job["progress"]["total_bytes"]
     return f"{state} at {100 * done // total}%" if total else state
-
-
-def route_of(name: str, collection: str = "models") -> str:
-    # A bare word is a name, even where the working folder has something that is called the same.
-    is_path = name.startswith(("./", "../", "~/")) or (name.endswith(".gguf") and Path(name).exists())
-    return model_route(absolute_ref(name) if is_path else name, collection)
-
-
-def wait(client: Client, route: str, busy: tuple[str, ...]) -> Any:
-    """Shows the progress of a job or a model until it leaves these states. Its failure is raised."""
-    with show_progress() as show:
-        while (item := client.request("GET", route))["state"] in busy:
-            progress = item["progress"] or {}
-            show(item.get("stage", item["state"]), progress.get("done_bytes", 0), progress.get("total_bytes", 0))
-            time.sleep(POLL_SECONDS)
-    if item["failure"]:
-        raise MoeboxError(**item["failure"])
-    return item

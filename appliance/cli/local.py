@@ -3,13 +3,13 @@
 import atexit
 import contextlib
 import os
-import sys
 from pathlib import Path
 
+from appliance.cli.progress import warn
 from appliance.errors import NotFound
 from appliance.home import Home
 from appliance.library.names import find_model
-from appliance.planning import reserve
+from appliance.planning.outlook import reserve
 from appliance.store import Store, StoredModel
 from engine.errors import MoeboxError
 from engine.graph.graph import Graph
@@ -49,7 +49,6 @@ def plan_here(path: Path, settings: Settings, *, outputs: int = 0) -> tuple[Mode
     plan = reserved.plan
     if reserved.promise:
         reserved.promise.mark_taken()  # the caller loads it at once
-    for warning in plan.warnings:
-        print(f"warning: {warning}", file=sys.stderr)
+    warn(*plan.warnings)
     plan.require_fit()
     return reserved.model, reserved.graph, plan

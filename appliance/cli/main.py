@@ -1,12 +1,22 @@
-"""The table of commands. A command's module is imported only when it runs, so that `--help` answers at once."""
+"""The table of commands, and how each of them ends.
 
+So that `--help` answers at once, a command's module is imported only when it is named, and has at its top only what
+its flags need. The command itself imports the rest.
+"""
+
+import contextlib
 import difflib
 import importlib
+import io
 import os
 import signal
 import sys
+from typing import TYPE_CHECKING, cast
 
 from engine.errors import MoeboxError
+
+if TYPE_CHECKING:
+    from typer.core import TyperCommand
 
 # Each module holds a function named as its command.
 COMMANDS = {
@@ -44,30 +54,64 @@ USERS_MISTAKE = 2
 def main() -> None:
     # numpy would start a thread a core, and they spin. Nothing here multiplies matrices with it. Children inherit this.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    _prepare_streams()
     try:
-        _dispatch(*sys.argv[1:])
+        status = _dispatch(*sys.argv[1:])
+        sys.stdout.flush()
     except MoeboxError as error:
-        print(f"moebox: {error}", file=sys.stderr)
-        sys.exit(USERS_MISTAKE)
+        status = _refuse(error)
     except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+        status = 128 + signal.SIGINT
     except BrokenPipeError:
         os._exit(128 + signal.SIGPIPE)  # a normal exit would flush the closed pipe, and complain
+    except OSError as error:
+        status = _refuse(_explain(error))
+    if status:
+        sys.exit(status)
 
 
-def _dispatch(name: str = "--help", *arguments: str) -> None:
+def _prepare_streams() -> None:
+    """Python gives None for a stream that the caller closed, and a locale may lack the letters of a name."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: PTH123, SIM115 (it lasts as long as the process)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def _refuse(error: MoeboxError) -> int:
+    try:
+        sys.stdout.flush()
+    except OSError:
+        with contextlib.suppress(OSError):
+            sys.stdout.close()  # or the exit would try again, and complain
+    print(f"moebox: {error}", file=sys.stderr)
+    return USERS_MISTAKE
+
+
+def _explain(error: OSError) -> MoeboxError:
+    """What no command can foresee, such as output that is sent to a full disk."""
+    if error.filename:
+        return MoeboxError(f"cannot use {error.filename} ({error.strerror})", "check the path, its rights and its disk")
+    if isinstance(error, FileNotFoundError):  # of all calls, only the one for the working folder takes no path
+        return MoeboxError("the working folder no longer exists", "change to another")
+    return MoeboxError(f"reading or writing failed ({error})", "check the disks, and where the output is sent")
+
+
+def _dispatch(name: str = "--help", *arguments: str) -> int:
+    if name in COMMANDS:
+        return _run(name, arguments)
     if name in ("--help", "-h"):
         print(_overview())
     elif name == "--version":
         from importlib.metadata import version
 
         print(f"moebox {version('moebox')}")
-    elif name in COMMANDS:
-        _run(name, arguments)
     else:
         close = difflib.get_close_matches(name, COMMANDS, n=1)
         remedy = f"did you mean `moebox {close[0]}`?" if close else "`moebox --help` lists the commands"
         raise MoeboxError(f"there is no command {name!r:.80}", remedy)
+    return 0
 
 
 def _overview() -> str:
@@ -80,18 +124,33 @@ def _overview() -> str:
     )
 
 
-def _run(name: str, arguments: tuple[str, ...]) -> None:
+def parser(name: str) -> "TyperCommand":
+    import typer.main
+
+    module, summary = COMMANDS[name]
+    function = getattr(importlib.import_module(f"appliance.cli.{module}"), name)
+    app = typer.Typer(add_completion=False, rich_markup_mode=None)
+    app.command(help=function.__doc__ or summary, context_settings={"help_option_names": ["-h", "--help"]})(function)
+    return cast("TyperCommand", typer.main.get_command(app))
+
+
+def _run(name: str, arguments: tuple[str, ...]) -> int:
     import typer
 
     from appliance.cli import ktransformers
 
-    if name in ktransformers.COMMANDS:
-        translated, notes = ktransformers.translate(name, arguments)
-        arguments = tuple(translated)
-        for note in notes:
-            print(f"note: {note}", file=sys.stderr)
-    module, summary = COMMANDS[name]
-    function = getattr(importlib.import_module(f"appliance.cli.{module}"), name)
-    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.command(help=function.__doc__ or summary, context_settings={"help_option_names": ["-h", "--help"]})(function)
-    app(list(arguments), prog_name=f"moebox {name}")
+    words, notes = ktransformers.translate(name, arguments) if name in ktransformers.COMMANDS else (list(arguments), [])
+    for note in notes:
+        print(f"note: {note}", file=sys.stderr)
+    command = parser(name)
+    try:
+        # Not Typer's own main, which has other forms and statuses for a mistake and for a closed pipe.
+        with command.make_context(f"moebox {name}", words) as context:
+            command.invoke(context)
+    except typer.Exit as ending:
+        return ending.exit_code
+    except typer.TyperException as error:
+        cause = error.format_message().replace("Value error, ", "").replace("Input should", "it should")
+        cause = " ".join(cause.split()).rstrip(".")
+        raise MoeboxError(f"{cause[0].lower()}{cause[1:]:.300}", f"see `moebox {name} --help`") from None
+    return 0

@@ -2,28 +2,22 @@
 
 import json
 import sys
-from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from appliance.cli.local import plan_here, resolve_model
-from appliance.cli.options import with_settings
-from engine.backends.choice import load_backend
+from appliance.cli.options import AsJson, Model, with_settings
+from appliance.cli.progress import warn
 from engine.errors import MoeboxError
-from engine.measure.perplexity import OUTPUTS, cut_windows, running_perplexity
-from engine.measure.speed import Speed, Workload, measure_speed
-from engine.planner.sizing import DEFAULT_CHUNK, PAGE_TOKENS
 from engine.settings import MAX_BATCH, MAX_TOKENS, Settings, flag_name, parse_settings
-from engine.text.tokenizer import Tokenizer
 from engine.units import round_up
 
-MAX_TEXT_CHARS = 16_000_000
+if TYPE_CHECKING:
+    from engine.measure.speed import Speed
 
-Model = Annotated[str, typer.Argument(help="A GGUF file, its folder, or a name in the library.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+MAX_TEXT_CHARS = 16_000_000
 
 
 @with_settings
@@ -37,13 +31,17 @@ def bench(
     repeat: Annotated[int, typer.Option(min=1, max=1000, help="Runs, of which the median is reported.")] = 3,
     as_json: AsJson = False,
 ) -> None:
+    from appliance.cli.local import plan_here, resolve_model
+    from engine.measure.speed import Workload, measure_speed
+    from engine.planner.sizing import DEFAULT_CHUNK, PAGE_TOKENS
+
     work = Workload(prompt, generate, depth, batch, repeat)
     context = work.context(settings.chunk_size or DEFAULT_CHUNK)
     settings = _at_least(settings, context=context, max_batch=batch)
     settings = _at_least(settings, cache_tokens=max(batch * round_up(context, PAGE_TOKENS), settings.context or 0))
     settings = settings.model_copy(update={"speculate": False})  # a step is counted as one token a stream
     speed = measure_speed(*plan_here(resolve_model(model), settings), settings, work)
-    _warn(speed.degraded)
+    warn(*speed.degraded)
     print(json.dumps(asdict(speed), indent=2) if as_json else _describe(speed))
 
 
@@ -56,13 +54,18 @@ def perplexity(
     chunks: Annotated[int | None, typer.Option(min=1, help="The most windows to score.")] = None,
     as_json: AsJson = False,
 ) -> None:
+    from appliance.cli.local import plan_here, resolve_model
+    from engine.backends.choice import load_backend
+    from engine.measure.perplexity import OUTPUTS, cut_windows, running_perplexity
+    from engine.text.tokenizer import Tokenizer
+
     content = _read_text(text)
     file, graph, plan = plan_here(resolve_model(model), _at_least(settings, context=window), outputs=OUTPUTS)
     windows = cut_windows(Tokenizer(file.metadata), content, window)[:chunks]
     if chunks and len(windows) < chunks:
-        _warn([f"the text fills only {len(windows)} of the {chunks} windows"])
+        warn(f"the text fills only {len(windows)} of the {chunks} windows")
     backend = load_backend(file, graph, plan, settings)
-    _warn(backend.degraded)
+    warn(*backend.degraded)
     for result in running_perplexity(backend, plan, windows):
         print(f"window {result.chunks} of {len(windows)}: {result.perplexity:.4f}", file=sys.stderr)
     summary = f"perplexity {result.perplexity:.4f} over {result.tokens:,} tokens"
@@ -90,12 +93,7 @@ def _read_text(path: Path) -> str:
     return content
 
 
-def _warn(notes: Iterable[str]) -> None:
-    for note in notes:
-        print(f"warning: {note}", file=sys.stderr)
-
-
-def _describe(speed: Speed) -> str:
+def _describe(speed: "Speed") -> str:
     lines = [f"kernels  {speed.isa}, {speed.threads} threads"]
     if speed.gpus:
         hits = (

@@ -1,4 +1,4 @@
-"""One flag for each of a model's settings, derived from the Settings class."""
+"""The parameters that commands share, with one flag for each of a model's settings, derived from Settings."""
 
 import functools
 import inspect
@@ -8,8 +8,12 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
-from appliance.setting_files import FROM_FILE
+from appliance.settings.files import FROM_FILE
 from engine.settings import Settings, flag_name, parse_settings
+
+Name = Annotated[str, typer.Argument(help="A name that `moebox ls` lists, an alias, or the model's REF.")]
+Model = Annotated[str, typer.Argument(help="A GGUF file, its folder, or a name in the library.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:

@@ -9,10 +9,10 @@ from urllib.parse import urlencode
 import typer
 
 from appliance.cli.client import Client
-from appliance.cli.library import POLL_SECONDS, AsJson
+from appliance.cli.options import AsJson
 from appliance.cli.table import table
-from appliance.library.refs import DEFAULT_HUB
-from appliance.library.views import MIN_TPS, HubName
+from appliance.cli.waiting import POLL_SECONDS
+from appliance.library.refs import DEFAULT_HUB, MIN_TPS, HubName
 from engine.errors import MoeboxError, escaped
 from engine.units import format_bytes, format_rate
 

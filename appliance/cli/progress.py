@@ -4,9 +4,6 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn, TransferSpeedColumn
-
 from engine.errors import escaped
 from engine.units import format_bytes
 
@@ -23,6 +20,9 @@ def show_progress() -> Iterator[Show]:
     if not sys.stderr.isatty():
         yield _lines()
         return
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn, TransferSpeedColumn
+
     columns = (DownloadColumn(binary_units=True), TransferSpeedColumn(), TimeRemainingColumn())
     stage_and_bar = (TextColumn("{task.description}"), BarColumn())
     with Progress(*stage_and_bar, *columns, console=Console(stderr=True), transient=True) as bar:

@@ -1,37 +1,19 @@
 """`moebox serve`: one model on a port, with no daemon."""
 
-import logging
-import os
-import threading
-import time
-from functools import partial
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from appliance.cli.local import plan_here, resolve_model
-from appliance.cli.options import with_settings
-from appliance.home import DEFAULT_HOST, key_from_environment
-from appliance.workers.patience import Patience
-from appliance.workers.stalls import has_moved, longest_step
-from engine.errors import MoeboxError
-from engine.modelfile.shards import model_name
-from engine.server.access import is_loopback, require_key, require_local
-from engine.server.app import create_app
-from engine.server.listen import bind_port, serving
-from engine.server.loading import load_model
-from engine.server.service import Service
+from appliance.cli.options import Model, with_settings
+from appliance.home import DEFAULT_HOST
 from engine.settings import Settings
 
 DEFAULT_PORT = 8471
 
-log = logging.getLogger(__name__)
-
 
 @with_settings
 def serve(
-    model: Annotated[str, typer.Argument(help="A GGUF file, its folder, or a name in the library.")],
+    model: Model,
     settings: Settings,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = DEFAULT_HOST,
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port; 0 takes a free one.")] = DEFAULT_PORT,
@@ -42,45 +24,7 @@ def serve(
     Where MOEBOX_API_KEY is set, every request but /health must carry it. Listening beyond loopback needs it.
     KTransformers' flags work too.
     """
-    key = key_from_environment()
-    if not key and not is_loopback(host):
-        raise MoeboxError(f"--host {host!r:.80} is not loopback, and there is no key", "set MOEBOX_API_KEY")
-    path = resolve_model(model)
-    listener = bind_port(host, port)
-    file, _, plan = plan_here(path, settings)
-    name = name or (model_name(file.paths[0]) if path == Path(model) else model)
-    service = Service(name, plan, partial(load_model, path, plan, settings))
-    app = create_app(service)
-    if key:
-        require_key(app, key)
-    else:
-        require_local(app)
-    url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
-    with serving(service, app, listener):
-        log.info("loading %s, to serve it at %s", name, url)
-        threading.Thread(target=_exit_on_stall, args=(service,), name="stalls", daemon=True).start()
-        service.wait_until_ready()
-        service.wait_until_ended()
-        raise typer.Exit(1)
+    from appliance.cli.lone_server import serve_until_ended
 
-
-def wait_for_stall(service: Service, patience: Patience) -> MoeboxError:
-    """Counts its own looks and not the clock, which runs on while a shell has the process stopped."""
-    last, still = None, 0.0
-    while True:
-        time.sleep(patience.report)
-        report = service.status.model_copy(update={"activity": service.activity()})
-        last, still = report, 0 if has_moved(report, last) else still + patience.report
-        if report.state == "loading" and still > patience.stall:
-            return MoeboxError(f"loading stood still for {patience.stall:g} s", "check the disk that holds the model")
-        if report.state == "ready" and still > longest_step(service.plan, patience):
-            return MoeboxError(
-                f"a step of the model did not end in {still:.0f} s",
-                "check that the machine is not swapping, and that `dmesg` shows no GPU or disk errors",
-            )
-
-
-def _exit_on_stall(service: Service) -> None:
-    """Nothing can free the engine's thread, but whatever started this process can start another."""
-    log.error("%s", wait_for_stall(service, Patience()))
-    os._exit(1)
+    serve_until_ended(model, settings, host, port, name)
+    raise typer.Exit(1)

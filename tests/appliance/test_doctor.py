@@ -7,7 +7,7 @@ import sys
 import pytest
 import typer
 
-from appliance.cli import doctor
+from appliance.cli import diagnosis, doctor
 from engine.backends.cpu import _native
 from tests.support.gpu.device import EmulatedDevice
 from tests.support.gpu.hybrid import computer
@@ -22,8 +22,8 @@ def run(capsys, **options):
 
 def with_cards(monkeypatch, *mebibytes):
     machine, profile = computer(*mebibytes)
-    monkeypatch.setattr(doctor, "detect_machine", lambda: machine)
-    monkeypatch.setattr(doctor, "choose_profile", lambda *_: profile)
+    monkeypatch.setattr(diagnosis, "detect_machine", lambda: machine)
+    monkeypatch.setattr(diagnosis, "choose_profile", lambda *_: profile)
 
 
 @pytest.mark.slow

@@ -3,7 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
-from appliance.cli.serve import wait_for_stall
+from appliance.cli.lone_server import wait_for_stall
 from appliance.workers.patience import Patience
 from engine.server.app import create_app
 from engine.server.loading import load_model

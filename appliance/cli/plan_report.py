@@ -1,0 +1,46 @@
+"""A Plan as text for a terminal."""
+
+import shutil
+import textwrap
+from collections.abc import Iterator
+
+from engine.errors import escaped
+from engine.planner.plan import HOST, PURPOSES, Plan
+from engine.units import MIB, format_bytes, format_rate
+
+MOST_COLUMNS = 110
+
+
+def report(plan: Plan) -> Iterator[str]:
+    if plan.refusal:
+        yield _wrap(f"It does not fit: {plan.refusal.cause}.")
+        yield _wrap(f"You can {plan.refusal.remedy}.")
+    else:
+        yield (
+            f"It fits, with a context of {plan.context:,} tokens. Predicted: {format_rate(plan.decode_tps)} tokens/s "
+            f"in decode, {format_rate(plan.prefill_tps)} in prefill."
+        )
+    yield from (_wrap(f"Warning: {warning}.") for warning in plan.warnings)
+    yield f"\nProfile {plan.profile}, image {plan.image}, {plan.isa} kernels, threads {plan.threads}\n"
+    yield from _table(plan)
+    yield ""
+    yield from (_wrap(f"- {reason}") for reason in plan.reasons)
+
+
+def _table(plan: Plan) -> Iterator[str]:
+    sizes = {(each.device, each.purpose): each.bytes for each in plan.allocations}
+    purposes = [purpose for purpose in PURPOSES if any(purpose == used for _, used in sizes)]
+    devices = [(HOST, "RAM", ""), *((gpu.device, gpu.device, format_bytes(gpu.budget_mib * MIB)) for gpu in plan.gpus)]
+    rows = [["", *(purpose.replace("_", " ") for purpose in purposes), "total", "budget" if plan.gpus else ""]]
+    for device, label, budget in devices:
+        parts = (format_bytes(sizes[device, each]) if (device, each) in sizes else "-" for each in purposes)
+        total = sum(sizes.get((device, each), 0) for each in purposes)
+        rows.append([label, *parts, format_bytes(total), budget])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for label, *cells in rows:
+        yield "  ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
+
+
+def _wrap(text: str) -> str:
+    columns = min(MOST_COLUMNS, shutil.get_terminal_size((MOST_COLUMNS, 0)).columns)
+    return textwrap.fill(escaped(text), columns, subsequent_indent="  ", break_on_hyphens=False)
