@@ -15,6 +15,7 @@ from pathlib import Path
 import httpx
 
 ROOT = Path(__file__).parents[2]
+PACKAGES = ("appliance", "engine", "profiles", "webui")
 INSTALLER = ROOT / "compose/install.sh"
 # What a shell, YAML, Compose and Docker's mount options each give a meaning to.
 ODD_NAME = """it's "my" $HOME, #1 `x` \\ 模型"""
