@@ -7,6 +7,8 @@ import time
 from functools import partial
 from pathlib import Path
 
+import typer
+
 from appliance.cli.local import plan_here, resolve_model
 from appliance.home import key_from_environment
 from appliance.workers.patience import Patience
@@ -43,6 +45,7 @@ def serve_until_ended(model: str, settings: Settings, host: str, port: int, name
         threading.Thread(target=_exit_on_stall, args=(service,), name="stalls", daemon=True).start()
         service.wait_until_ready()
         service.wait_until_ended()
+        raise typer.Exit(1)  # a signal leaves this block earlier, and is no failure
 
 
 def wait_for_stall(service: Service, patience: Patience) -> MoeboxError:

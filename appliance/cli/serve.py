@@ -27,4 +27,3 @@ def serve(
     from appliance.cli.lone_server import serve_until_ended
 
     serve_until_ended(model, settings, host, port, name)
-    raise typer.Exit(1)
