@@ -159,7 +159,8 @@ class Document(Generic[T]):
             if key_node.tag == MERGE:
                 for other in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     self._spend(other)
-                    merged = self._entries(other, "what `<<` merges", merges + 1) | merged
+                    for key, entry in self._entries(other, "what `<<` merges", merges + 1).items():
+                        merged.setdefault(key, entry)
             elif (key := self._scalar(key_node, str, "a key")) in own:
                 first = _line(own[key][0].start_mark)
                 raise self._wrong(key_node, f"{key!r:.80} is given twice, first on line {first}", "keep one")

@@ -12,7 +12,8 @@ from http.client import HTTPResponse
 from typing import Any
 from urllib.parse import quote
 
-from flask import Blueprint, Response, current_app, request
+from flask import Blueprint, Response, request
+from pydantic_core import to_json
 
 from appliance.access import caller
 from appliance.errors import Conflict, NotFound
@@ -22,6 +23,7 @@ from appliance.web.streams import UNBUFFERED, client_socket, has_left
 from appliance.workers.call import BROKEN, WorkerCall
 from engine.server import usage
 from engine.server.errors import ApiError, error_event
+from engine.server.limits import read_object
 from engine.server.spec import POSTED_TO
 
 MAX_RELAYS = 384  # for all models together; each holds a thread
@@ -90,7 +92,7 @@ def gateway(services: Services) -> Blueprint:
                     cause = f"there is no route {request.path:.80}"
                     raise ApiError(404, "not_found", cause, f"POST to one of {', '.join(POSTED_TO)}")
             if fields["model"] != name:
-                body = json.dumps(fields | {"model": name}).encode()
+                body = to_json(fields | {"model": name})  # with no spaces or escapes, so that it stays under the limit
             trip = Trip(name, f"/v1/{quote(route)}", body, client_socket(), seat, charge)
             response = _answer(trip, cleanup, is_stream=fields.get("stream") is True)
             services.keys.record(owner, requests=1)
@@ -102,11 +104,8 @@ def gateway(services: Services) -> Blueprint:
 
 
 def _parse(body: bytes) -> dict[str, Any]:
-    try:
-        fields = current_app.json.loads(body)
-    except ValueError as error:
-        raise ApiError(400, "invalid_json", f"the body is not JSON ({error})", "send a JSON object") from error
-    if not isinstance(fields, dict) or not isinstance(fields.get("model"), str):
+    fields = read_object(body)
+    if not isinstance(fields.get("model"), str):
         raise ApiError(400, "invalid_value", "the request names no model", "set `model` to a model's name", "model")
     return fields
 

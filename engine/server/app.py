@@ -8,10 +8,10 @@ from flask import Flask, Response, jsonify, request
 from werkzeug.exceptions import HTTPException
 
 from engine.server.errors import ApiError, error_body
+from engine.server.limits import body_too_large
 from engine.server.protocols.routes import PROTOCOLS, routes
 from engine.server.service import REPORT, Service
 from engine.server.spec import MAX_BODY_BYTES
-from engine.units import format_bytes
 
 log = logging.getLogger(__name__)
 
@@ -51,8 +51,7 @@ def _refuse(error: ApiError) -> Response:
 def _refuse_http(error: HTTPException) -> Response:
     status = error.code or 500
     if status == 413:
-        cause = f"the request is larger than {format_bytes(MAX_BODY_BYTES)}"
-        return _refuse(ApiError(status, "request_too_large", cause, "send a shorter one"))
+        return _refuse(body_too_large())
     cause = f"{request.method} {request.path:.80} got {status} {error.name}"
     remedy = REPORT if status >= 500 else f"use GET /v1/models, or POST to one of {', '.join(PROTOCOLS)}"
     response = _refuse(ApiError(status, error.name.lower().replace(" ", "_"), cause, remedy))

@@ -18,12 +18,16 @@ from flask import Flask
 
 from engine.errors import MoeboxError
 from engine.scheduler.generator import MAX_WAITING
+from engine.server.heads import MAX_HEAD_BYTES, Channel
+from engine.server.limits import SILENT_CLIENT_SECONDS
 from engine.server.service import Service
 from engine.server.spec import MAX_BODY_BYTES
+from engine.units import GIB
 
 SPARE_THREADS = 8  # answer /health and 429 while every place in the queue is taken
 MAX_CONNECTIONS = 900  # under the usual limit of 1,024 descriptors
-IDLE_SECONDS = 120
+# Up to here a body is read before it is refused, since most clients look for no answer while they are sending.
+READ_BODY_BYTES = 4 * MAX_BODY_BYTES
 
 
 def bind_port(host: str, port: int) -> socket.socket:
@@ -38,7 +42,7 @@ def bind_port(host: str, port: int) -> socket.socket:
             ) from error
         raise MoeboxError(f"cannot listen on {host!r:.80}, port {port} ({error})", "check --host and --port") from error
     # Connections inherit this: a peer that takes no bytes for so long is dropped, and its request is cancelled.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * IDLE_SECONDS)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * SILENT_CLIENT_SECONDS)
     return listener
 
 
@@ -69,12 +73,17 @@ def http_server(app: Flask, listener: socket.socket, max_batch: int) -> Iterator
         ident="moebox",
         threads=max_batch + MAX_WAITING + SPARE_THREADS,
         connection_limit=MAX_CONNECTIONS,
-        channel_timeout=IDLE_SECONDS,
+        channel_timeout=SILENT_CLIENT_SECONDS,
         channel_request_lookahead=1,  # keeps reading during a request, which is how a disconnect is seen
-        max_request_body_size=4 * MAX_BODY_BYTES,  # up to here the app refuses, in the protocol's own form
+        max_request_header_size=MAX_HEAD_BYTES,
+        max_request_body_size=READ_BODY_BYTES,
+        # Never a temporary file: the disk may be full, and prompts are private.
+        inbuf_overflow=READ_BODY_BYTES,
+        outbuf_overflow=GIB,
         recv_bytes=1 << 16,
         asyncore_use_poll=True,
     )
+    server.channel_class = Channel
     thread = threading.Thread(target=server.run, name="http", daemon=True)
     thread.start()
     try:

@@ -1,11 +1,15 @@
 """From a prompt in any form to tokens, and to what is known of the reply before it begins."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 
 from engine.errors import MoeboxError
 from engine.scheduler.request import ContextError
+from engine.server.errors import ApiError
 from engine.server.query import Prompt
 from engine.text.dialect import Chat, Dialect
+from engine.text.quoting import SEAM, Quoting
 from engine.text.replies import markers_of
 from engine.text.replies.constraint import reply_grammar
 from engine.text.replies.parser import Expected
@@ -24,26 +28,36 @@ class Prepared:
     grammar: str | None = None
 
 
-def prepare(prompt: Prompt, tokenizer: Tokenizer, dialect: Dialect, context: int) -> Prepared:
+def prepare(prompt: Prompt, tokenizer: Tokenizer, dialect: Dialect, quoting: Quoting, context: int) -> Prepared:
     if not isinstance(prompt, Chat):
-        tokens = _encode(prompt, tokenizer, context, add_special=True)
+        tokens = _encode(prompt, tokenizer, context, is_chat=False)
         return Prepared(tokens, tokenizer.reply_prefix(tokens, chat=False))
-    text, expected = dialect.write(prompt)
-    tokens = _encode(text, tokenizer, context, add_special=False)
+    text, expected = dialect.write(quoting.quote(prompt))
+    expected = replace(expected, tools={tool.name: tool for tool in prompt.tools if tool.name in expected.tools})
+    tokens = _encode(text, tokenizer, context, is_chat=True)
     spelled = {marker: tokenizer.encode(marker, add_special=False) for marker in markers_of(expected)}
     controls = {marker: ids[0] for marker, ids in spelled.items() if len(ids) == 1 and not tokenizer.token_bytes(*ids)}
-    grammar = reply_grammar(expected, controls, prompt.required, prompt.schema)
+    with schema_refusals():
+        grammar = reply_grammar(expected, controls, prompt.required, prompt.schema)
     return Prepared(tokens, tokenizer.reply_prefix(tokens, chat=not prompt.prefill), expected, controls, grammar)
 
 
-def _encode(prompt: str | list[int], tokenizer: Tokenizer, context: int, *, add_special: bool) -> list[int]:
+@contextmanager
+def schema_refusals() -> Iterator[None]:
+    try:
+        yield
+    except MoeboxError as error:
+        raise ApiError(400, "invalid_schema", error.cause, error.remedy) from error
+
+
+def _encode(prompt: str | list[int], tokenizer: Tokenizer, context: int, *, is_chat: bool) -> list[int]:
     if isinstance(prompt, list):
         tokens = prompt
         if tokens and max(tokens) >= tokenizer.size:
             raise MoeboxError(f"the prompt holds token {max(tokens)}", f"use tokens below {tokenizer.size}")
     else:
-        _refuse_huge(prompt, tokenizer, context)
-        tokens = tokenizer.encode(prompt, add_special=add_special)
+        _refuse_huge(prompt.replace(SEAM, ""), tokenizer, context)
+        tokens = tokenizer.encode(prompt, add_special=not is_chat, seam=SEAM if is_chat else "")
     if not tokens:
         raise MoeboxError("the prompt is empty", "send some text to continue")
     return tokens

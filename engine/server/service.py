@@ -14,6 +14,7 @@ from engine.backends.cuda.device import GpuError, VramTaken
 from engine.backends.step import Backend
 from engine.errors import MoeboxError
 from engine.modelfile.mapping import Progress
+from engine.modelfile.stamps import FileChanged
 from engine.planner.plan import Plan
 from engine.scheduler.generator import Generator
 from engine.scheduler.request import ContextError, QueueFullError, Request
@@ -21,7 +22,7 @@ from engine.scheduler.sampler import Sampling
 from engine.server.choice import Choice
 from engine.server.errors import CONTEXT_EXCEEDED, ApiError
 from engine.server.meter import Meter
-from engine.server.prompts import Prepared, prepare
+from engine.server.prompts import Prepared, prepare, schema_refusals
 from engine.server.query import Prompt, Query
 from engine.server.reply import Reply
 from engine.server.spec import DRAIN_SECONDS, Activity, Fault, WorkerStatus
@@ -29,6 +30,7 @@ from engine.server.turns import Turns
 from engine.settings import Settings
 from engine.text.dialect import Dialect, ToolsError
 from engine.text.grammar import Grammars
+from engine.text.quoting import Quoting
 from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer
 from engine.version import build
@@ -56,6 +58,10 @@ class Loaded:
     def grammars(self) -> Grammars:
         return Grammars(self.tokenizer)
 
+    @cached_property
+    def quoting(self) -> Quoting:
+        return Quoting(self.tokenizer, self.template)
+
 
 def _requests(query: Query, prepared: Prepared, loaded: Loaded, reply: Reply) -> Iterator[Request]:
     """One for each choice."""
@@ -64,10 +70,8 @@ def _requests(query: Query, prepared: Prepared, loaded: Loaded, reply: Reply) ->
         raise ApiError(
             400, "invalid_value", f"logit_bias holds token {token}", f"use tokens below {size}", "logit_bias"
         )
-    try:
+    with schema_refusals():
         grammar = loaded.grammars.lark(prepared.grammar) if prepared.grammar else None
-    except MoeboxError as error:
-        raise ApiError(400, "invalid_schema", error.cause, error.remedy) from error
     for index in range(query.choices):
         yield Request(
             prepared.tokens,
@@ -101,7 +105,7 @@ def _stopping() -> ApiError:
 def _fault(error: Exception) -> Fault | None:
     if isinstance(error, GpuError):
         return "vram_taken" if isinstance(error, VramTaken) else "cuda"
-    return None
+    return "file" if isinstance(error, FileChanged) else None
 
 
 class Service:
@@ -156,13 +160,13 @@ class Service:
     def count_tokens(self, prompt: Prompt) -> int:
         loaded, _ = self.require_ready()
         with _refusals():
-            return len(prepare(prompt, loaded.tokenizer, loaded.dialect, self.plan.context).tokens)
+            return len(prepare(prompt, loaded.tokenizer, loaded.dialect, loaded.quoting, self.plan.context).tokens)
 
     def ask(self, query: Query, disconnected: Callable[[], bool]) -> Reply:
         """Queues a request, or raises an ApiError. The caller closes the reply."""
         loaded, _ = self.require_ready()
         with _refusals(), ExitStack() as undo:
-            prepared = prepare(query.prompt, loaded.tokenizer, loaded.dialect, self.plan.context)
+            prepared = prepare(query.prompt, loaded.tokenizer, loaded.dialect, loaded.quoting, self.plan.context)
             reply = Reply(query, len(prepared.tokens), disconnected)
             requests = list(_requests(query, prepared, loaded, reply))
             undo.callback(reply.cancel)  # the queue may have room for only some of the choices

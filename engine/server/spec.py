@@ -16,7 +16,7 @@ MAX_BODY_BYTES = 16 * MIB  # of one inference request
 DRAIN_SECONDS = 600  # how long running requests may go on after SIGTERM: 6,000 tokens of a big model's
 POSTED_TO = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens")
 
-Fault = Literal["cuda", "vram_taken"]
+Fault = Literal["cuda", "vram_taken", "file"]
 
 
 class WorkerSpec(Frozen):

@@ -4,6 +4,7 @@ import json
 import re
 import threading
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +13,14 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from engine.errors import MoeboxError
+from engine.text.schemas import check_properties
 from engine.text.tokenizer import Tokenizer
+from engine.units import GIB
 
-MAX_GRAMMAR_CHARS = 1 << 20
+MAX_GRAMMAR_CHARS = 1 << 22
+# llguidance recurses along references and properties, and a usual stack would overflow, which kills the process.
+# This holds the 50,000 parts that it takes, at 6 kB each. Only what is used of it is ever mapped.
+_STACK_BYTES = GIB
 # A lexer's state takes up to 2 kB. A verbose error would quote the reply, and errors are logged.
 _LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
 # Enough to indent, and too little for a model to fill its reply with.
@@ -46,28 +52,35 @@ class Grammar:
             first, *rest = re.sub(r"^at \d+\(\d+\): ", "", self._matcher.get_error()).split("\n")
             # What is wrong with a pattern comes after a quotation of it.
             problem = first + "".join(line.removeprefix("error:") for line in rest if line.startswith("error: "))
+            if "symbols.len()" in problem:  # an assertion of its own
+                problem = "its grammar has more than the limit of 65,000 symbols"
             raise MoeboxError(f"the schema cannot be enforced ({problem:.300})", "correct or simplify it")
 
 
 class Grammars:
-    """Compiles grammars for one model, on any thread. The vocabulary is indexed when the first is asked for."""
+    """Compiles grammars for one model, one at a time. The vocabulary is indexed when the first is asked for."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._indexing = threading.Lock()
+        self._lock = threading.Lock()
         self._indexed: LLTokenizer | None = None
 
     def lark(self, text: str) -> Grammar:
         """llguidance's dialect. A control token is written `<[id]>`; any other special token is just its text."""
         check_size(len(text))
-        grammar = Grammar(LLMatcher(self._vocabulary(), LLMatcher.grammar_from_lark(text), log_level=0, limits=_LIMITS))
+        with self._lock, ThreadPoolExecutor(1) as thread:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                compiled = thread.submit(self._compile, text)
+            finally:
+                threading.stack_size(usual)
+            return compiled.result()
+
+    def _compile(self, text: str) -> Grammar:
+        self._indexed = self._indexed or _index(self._tokenizer)
+        grammar = Grammar(LLMatcher(self._indexed, LLMatcher.grammar_from_lark(text), log_level=0, limits=_LIMITS))
         grammar.allowed()  # a grammar that cannot even begin is refused now, and not after the prefill
         return grammar
-
-    def _vocabulary(self) -> LLTokenizer:
-        with self._indexing:
-            self._indexed = self._indexed or _index(self._tokenizer)
-            return self._indexed
 
 
 def check_size(characters: int) -> None:
@@ -79,6 +92,7 @@ def check_size(characters: int) -> None:
 
 def json_rule(schema: Mapping[str, Any]) -> str:
     """The body of a Lark rule that matches the JSON texts that fit `schema`."""
+    check_properties(schema)
     try:
         return "%json " + json.dumps({**schema, "x-guidance": {"whitespace_pattern": _JSON_SPACE}}, allow_nan=False)
     except (ValueError, RecursionError) as error:

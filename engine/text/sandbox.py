@@ -62,10 +62,10 @@ def _render(template: Template, variables: dict[str, Any], characters: int) -> d
 
 def main(seconds: float, memory_bytes: int, characters: int) -> None:
     resource.setrlimit(resource.RLIMIT_AS, (memory_bytes, memory_bytes))
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
     for request in sys.stdin:  # ends when the parent closes the pipe, or dies
         # The kernel ends the process at the limit, even inside one long call, and even if the parent has died.
-        signal.setitimer(signal.ITIMER_REAL, seconds)
+        signal.setitimer(signal.ITIMER_PROF, seconds)
         try:
             source, variables = json.loads(request)
             answer = _render(_compile(source), variables, characters)
@@ -73,7 +73,7 @@ def main(seconds: float, memory_bytes: int, characters: int) -> None:
             answer = {"error": f"it needed more than the limit of {memory_bytes >> 20} MiB of memory"}
         except Exception as error:  # a template can raise anything that Python can
             answer = {"error": f"{error!s:.1000}" or type(error).__name__}
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(answer), flush=True)
 
 

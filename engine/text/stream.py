@@ -1,5 +1,6 @@
 """A reply's text, up to its stop string."""
 
+import bisect
 from collections.abc import Sequence
 
 
@@ -11,7 +12,8 @@ class TextStream:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.stopped = ""  # the stop string, once it has come
-        self._stops = [stop for stop in stops if stop]
+        self._stops = sorted(filter(None, stops))
+        self._longest = max(map(len, stops), default=0)
         self._held = ""
 
     def push(self, text: str) -> str:
@@ -23,7 +25,7 @@ class TextStream:
         if found := [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
             (_, start, self.stopped), self._held = min(found), ""
             return text[:start]
-        safe = min(_first_possible_start(text, stop) for stop in self._stops)
+        safe = next((start for start in range(len(text)) if self._may_become_stop(text, start)), len(text))
         self._held = text[safe:]
         return text[:safe]
 
@@ -32,9 +34,8 @@ class TextStream:
         held, self._held = self._held, ""
         return held
 
-
-def _first_possible_start(text: str, stop: str) -> int:
-    start = text.find(stop[0], max(0, len(text) - len(stop)))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return start if start >= 0 else len(text)
+    def _may_become_stop(self, text: str, start: int) -> bool:
+        if len(text) - start >= self._longest:
+            return False
+        place = bisect.bisect_left(self._stops, text[start:])
+        return place < len(self._stops) and self._stops[place].startswith(text[start:])

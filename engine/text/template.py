@@ -15,7 +15,7 @@ from engine.modelfile.metadata import Metadata
 from engine.text.end_tokens import special_token
 from engine.units import GIB
 
-MAX_SECONDS = 5.0
+MAX_SECONDS = 5.0  # of CPU time, so that a busy machine refuses no more than an idle one
 MAX_MEMORY_BYTES = GIB
 MAX_CHARACTERS = 32_000_000  # a context of a million tokens holds about four million
 
@@ -72,7 +72,7 @@ class ChatTemplate:
         if self._sandbox:
             answer: dict[str, str] = json.loads(reply)
             return answer
-        if sandbox.returncode == -signal.SIGALRM:
+        if sandbox.returncode == -signal.SIGPROF:
             return {"error": f"it ran for longer than the limit of {MAX_SECONDS:g} seconds"}
         return {"error": f"its process ended with status {sandbox.returncode}"}
 

@@ -58,17 +58,27 @@ class Tokenizer:
         self._special_ids = special = {
             self._texts[token]: token for token, kind in enumerate(types) if kind in _SPECIAL
         }
-        self._special = literal_pattern(special)
-        self._user_defined = literal_pattern(text for text in special if types[special[text]] == TokenType.USER_DEFINED)
+        self.added_words = {text for text, token in special.items() if types[token] == TokenType.USER_DEFINED}
+        self.controls = special.keys() - self.added_words
+        self._special, self._user_defined = literal_pattern(special), literal_pattern(self.added_words)
 
-    def encode(self, text: str, *, add_special: bool, parse_special: bool = True) -> list[int]:
-        """Without `parse_special`, the text of a control token is plain text. User-defined tokens always match."""
+    def encode(self, text: str, *, add_special: bool, parse_special: bool = True, seam: str = "") -> list[int]:
+        """Without `parse_special`, the text of a control token is plain text, while added words still match.
+
+        Each `seam` is dropped from the text, and no token of either kind is found across it.
+        """
         _require_unicode(text)
         literals = self._special if parse_special else self._user_defined
-        parts = literals.split(text)  # plain text, a literal, plain text, and so on
-        first, *rest = self._model.encode(parts[::2])
+        stretches: list[list[str]] = [[]]  # of plain text, with a literal between each two
+        found = []
+        for piece in text.split(seam) if seam else [text]:
+            parts = literals.split(piece)
+            stretches[-1].append(parts[0])
+            stretches += ([plain] for plain in parts[2::2])
+            found += parts[1::2]
+        first, *rest = self._model.encode(list(map("".join, stretches)))
         tokens = self._opening + first if add_special else first
-        for literal, plain in zip(parts[1::2], rest, strict=True):
+        for literal, plain in zip(found, rest, strict=True):
             tokens += [self._special_ids[literal], *plain]
         return tokens
 

@@ -80,7 +80,7 @@ def test_a_model_is_found_by_its_name_or_its_ref(http, source):
     ("method", "path", "body", "status", "words"),
     [
         ("POST", "/api/v1/models", "{", 400, "not a JSON object"),
-        ("POST", "/api/v1/models", '"{}"', 400, "source"),
+        ("POST", "/api/v1/models", '"{}"', 400, "not a JSON object"),
         ("POST", "/api/v1/models", "[" * 100_000, 400, "not a JSON object"),
         ("POST", "/api/v1/models", '{"source": 1}', 400, "source"),
         ("POST", "/api/v1/models", '{"source": "/\\ud800"}', 400, ""),
@@ -119,7 +119,7 @@ def test_a_mistake_is_a_problem_and_changes_nothing(http, source, method, path, 
     ("body", "status", "code"),
     [
         ("{", 400, "invalid_json"),
-        ("[]", 400, "invalid_value"),
+        ("{}", 400, "invalid_value"),
         ('{"model": "none"}', 404, "model_not_found"),
         (json.dumps({"model": NAME}), 400, "model_not_running"),
     ],

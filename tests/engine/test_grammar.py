@@ -113,7 +113,7 @@ def test_lark_joins_text_control_tokens_and_json(tokenizer):
         ({"$ref": "#"}, "cannot be enforced"),
         ({"const": "\ud800"}, "cannot be enforced"),
         ({"const": float("nan")}, "cannot be written"),
-        ({"description": "a" * MAX_GRAMMAR_CHARS}, "the limit is 1,048,576"),
+        ({"description": "a" * MAX_GRAMMAR_CHARS}, "the limit is 4,194,304"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

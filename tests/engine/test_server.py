@@ -165,7 +165,7 @@ def test_fields_that_change_nothing_are_accepted(server):
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": True}, "max_tokens"),
         ({"seed": 2**64}, "seed"),
-        ({"stop": ["a"] * 17}, "stop"),
+        ({"stop": ["a"] * 257}, "stop"),
         ({"stop": ["a" * 257]}, "stop[0]"),
         ({"n": 17}, "n"),
         ({"presence_penalty": 3}, "presence_penalty"),

@@ -11,6 +11,7 @@ from werkzeug.routing import BaseConverter
 
 from appliance.web.problems import PROBLEM_TYPE
 from engine.errors import MoeboxError
+from engine.server.limits import read_object
 from engine.settings import Settings, parse_settings
 
 PREFIX = "/api/v1"
@@ -33,7 +34,7 @@ class ModelPath(BaseModel):
 
 
 def subject(name: str) -> APIBlueprint:
-    return APIBlueprint(
+    api = APIBlueprint(
         f"control_{name}",
         __name__,
         url_prefix=PREFIX,
@@ -42,6 +43,13 @@ def subject(name: str) -> APIBlueprint:
         abp_responses={"400": PROBLEM, "default": PROBLEM},
         operation_id_callback=lambda *, name, **_: name,
     )
+    api.before_request(_check_body)
+    return api
+
+
+def _check_body() -> None:
+    if request.is_json and request.get_data() and request.method != "GET":
+        read_object(request.get_data())
 
 
 def answer(view: BaseModel | Sequence[object], status: int = 200) -> Response:

@@ -16,6 +16,7 @@ from engine.server.protocols.fields import (
     Fields,
     Function,
     Hosted,
+    Schema,
     by_type,
     choose_tools,
     invalid,
@@ -65,7 +66,7 @@ class FunctionTool(Fields):
 
 
 class NamedSchema(Fields):
-    schema_: Json = Field(alias="schema")
+    schema_: Schema = Field(alias="schema")
 
 
 class ResponseFormat(Fields):
@@ -83,7 +84,7 @@ class ResponseFormat(Fields):
 class ChatBody(ChoicesBody):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[Annotated[FunctionTool | Hosted, by_type("function", Hosted, function=FunctionTool)]] = Field(
-        default=[], max_length=MAX_TOOLS
+        default=[], max_length=MAX_TOOLS, fail_fast=True
     )
     tool_choice: tuple[str, str | None] = ("auto", None)  # the mode, and the name
     parallel_tool_calls: bool = True

@@ -27,7 +27,7 @@ class ChoicesBody(Body):
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
     repeat_penalty: float | None = Field(default=None, ge=0.01, le=100)  # llama.cpp's name
     logit_bias: dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = Field(
-        default={}, max_length=MAX_BIASES
+        default={}, max_length=MAX_BIASES, fail_fast=True
     )
     stop: Stops = Field(default=[])
     stream_options: StreamOptions = StreamOptions()

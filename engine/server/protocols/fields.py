@@ -1,22 +1,33 @@
 """How a request's JSON is checked, and the fields that the protocols share."""
 
-import codecs
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    model_validator,
+)
 
 from engine.server.errors import ApiError
+from engine.server.limits import read_object
 from engine.server.protocols.refused import REFUSED
 from engine.text.dialect import Effort
-from engine.text.replies.format import Tool, json_call, read_json
+from engine.text.replies.format import Tool, json_call
 from engine.text.replies.pieces import Json
+from engine.text.schemas import check_depth
 
 MAX_MESSAGES = 16384
 MAX_TOOLS = 1024
-MAX_STOPS = 16
+MAX_STOPS = 256
 MAX_STOP_CHARS = 256
 MAX_ALTERNATIVES = 20
+MAX_NAME_CHARS = 256
 
 AskedEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 EFFORTS: dict[AskedEffort | None, Effort] = {
@@ -60,18 +71,20 @@ def _join_parts(content: object) -> object:
 def _read_arguments(arguments: object) -> Json:
     try:
         return json_call("", arguments or {}).arguments
-    except ValueError:
-        raise ValueError("it should be the JSON of an object") from None
+    except ValueError as error:
+        raise ValueError(f"it should be the JSON of an object ({error})") from None
 
 
 Content = Annotated[str, BeforeValidator(_join_parts)]
 Arguments = Annotated[Json, BeforeValidator(_read_arguments)]
 Stops = Annotated[
     list[Annotated[str, Field(max_length=MAX_STOP_CHARS)]],
-    Field(max_length=MAX_STOPS),
+    Field(max_length=MAX_STOPS, fail_fast=True),
     BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
 ]
-Name = Annotated[str, Field(pattern=r"^[\w.:/-]+$", max_length=256)]  # it must not break out of any format's markup
+# It must not break out of any format's markup.
+Name = Annotated[str, Field(pattern=r"^[\w.:/-]+$", max_length=MAX_NAME_CHARS)]
+Schema = Annotated[Json, AfterValidator(check_depth)]
 
 
 class Fields(BaseModel):
@@ -86,7 +99,7 @@ class Fields(BaseModel):
 class Function(Fields):
     name: Name
     description: str = ""
-    parameters: Json = {}
+    parameters: Schema = Field(default={})
     strict: bool = False
 
     def tool(self) -> Tool:
@@ -112,12 +125,7 @@ class Body(Fields):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
-        try:
-            data = read_json(body.removeprefix(codecs.BOM_UTF8))
-        except ValueError as error:
-            raise ApiError(400, "invalid_json", f"the body is not valid JSON ({error})", "send UTF-8 JSON") from error
-        if not isinstance(data, dict):
-            raise ApiError(400, "invalid_json", "the body is not a JSON object", "put the request's fields in {}")
+        data = read_object(body)
         for name, harmless in REFUSED.items():
             if name not in cls.model_fields and data.get(name) not in (None, *harmless):
                 raise unsupported(f"{name} on this route", "leave it out, or use the protocol's own field", name)
@@ -136,6 +144,8 @@ def choose_tools(
 ) -> tuple[tuple[Tool, ...], bool, tuple[Tool, ...]]:
     """A Chat's `tools`, `may_call` and `required`. `mode` is none, auto or required."""
     tools = tuple(offered)
+    if len(tools) > MAX_TOOLS:  # with those of every namespace and item
+        raise _too_many("tools", len(tools), MAX_TOOLS)
     if len({tool.name for tool in tools}) < len(tools):
         raise invalid("tools", "each tool should have a name of its own")
     if mode != "required":
@@ -149,12 +159,19 @@ def skipped(kinds: Iterable[str]) -> list[str]:
     return [f"skipped the hosted tool {kind!r:.60}, which Moebox cannot run" for kind in dict.fromkeys(kinds)]
 
 
+def _too_many(param: str, count: int, limit: int) -> ApiError:
+    cause = f"{param} has {count:,} entries, and the limit is {limit:,}"
+    return ApiError(400, "invalid_value", cause, "send fewer", param)
+
+
 def _explain(error: ValidationError) -> ApiError:
-    mistake = error.errors(include_input=False)[0]
+    mistake = error.errors()[0]
     steps = (step for step in mistake["loc"] if step != "[key]")
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step:.80}" for step in steps).lstrip(".")
     if isinstance(cause := mistake.get("ctx", {}).get("error"), NotTextError):
         return unsupported(f"{cause}, in {param}", "send text only", str(mistake["loc"][0]))
+    if mistake["type"] == "too_long":
+        return _too_many(param, len(mistake["input"]), mistake["ctx"]["max_length"])
     if mistake["type"] == "missing":
         return ApiError(400, "missing_required_parameter", f"{param} is missing", "add it to the request", param)
     rule = "it should be an object" if mistake["type"] == "model_type" else mistake["msg"].removeprefix("Value error, ")

@@ -15,6 +15,7 @@ from engine.server.protocols.fields import (
     Fields,
     Function,
     Hosted,
+    Schema,
     Stops,
     by_type,
     choose_tools,
@@ -79,7 +80,7 @@ class Message(Fields):
 
 
 class ClientTool(Function):
-    parameters: Json = Field(alias="input_schema")
+    parameters: Schema = Field(alias="input_schema")
 
 
 class ToolChoice(Fields):
@@ -94,7 +95,7 @@ class Thinking(Fields):
 
 class Format(Fields):
     type: Literal["json_schema"]
-    schema_: Json = Field(alias="schema")
+    schema_: Schema = Field(alias="schema")
 
 
 class OutputConfig(Fields):
@@ -106,7 +107,7 @@ class CountBody(Body):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: Content = ""
     tools: list[Annotated[ClientTool | Hosted, by_type("custom", Hosted, custom=ClientTool)]] = Field(
-        default=[], max_length=MAX_TOOLS
+        default=[], max_length=MAX_TOOLS, fail_fast=True
     )
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking | None = None
@@ -155,7 +156,7 @@ class CountBody(Body):
 
 class MessagesBody(CountBody):
     max_tokens: int = Field(ge=1)
-    mcp_servers: list[Json] = Field(default=[])
+    mcp_servers: list[Json] = Field(default=[], fail_fast=True)
 
     def query(self) -> Query:
         hosted = [tool.type for tool in self.tools if isinstance(tool, Hosted)] + ["mcp"] * bool(self.mcp_servers)

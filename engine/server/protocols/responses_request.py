@@ -16,6 +16,7 @@ from engine.server.protocols.fields import (
     Content,
     Fields,
     Hosted,
+    Schema,
     by_type,
     choose_tools,
     invalid,
@@ -56,7 +57,7 @@ class Output(Fields):
 
 
 class MoreTools(Fields):
-    tools: list[Declared] = Field(max_length=MAX_TOOLS)
+    tools: list[Declared] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 
 Item = Annotated[
@@ -77,7 +78,7 @@ Item = Annotated[
 
 class Format(Fields):
     type: Literal["text", "json_object", "json_schema"] = "text"
-    schema_: Json | None = Field(default=None, alias="schema")
+    schema_: Schema | None = Field(default=None, alias="schema")
 
 
 class TextOptions(Fields):
@@ -96,12 +97,12 @@ class ResponsesBody(Body):
     ]
     instructions: str = ""
     max_output_tokens: int | None = Field(default=None, ge=1)
-    tools: list[Declared] = Field(default=[], max_length=MAX_TOOLS)
+    tools: list[Declared] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
-    include: list[str] = Field(default=[])
+    include: list[str] = Field(default=[], fail_fast=True)
     top_logprobs: int = Field(default=0, ge=0, le=MAX_ALTERNATIVES)
 
     @field_validator("tool_choice", mode="plain")

@@ -33,7 +33,7 @@ class Namespace(Fields):
     name: Name
     tools: list[
         Annotated[Function | Custom | Hosted, by_type("function", Hosted, function=Function, custom=Custom)]
-    ] = Field(max_length=MAX_TOOLS)
+    ] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 
 Declared = Annotated[

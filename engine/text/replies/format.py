@@ -5,8 +5,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from pydantic_core import from_json
-
+from engine.text.json_text import read_json
 from engine.text.replies.lark import Lark
 from engine.text.replies.pieces import Call, Json
 
@@ -61,13 +60,6 @@ class CallFormat:
     def triggers(self) -> tuple[str, ...]:
         """Each marker that can begin the first call."""
         return self.markers[0], *self.aliases
-
-
-def read_json(text: str | bytes) -> object:
-    """Unlike `json`, this parser refuses lone surrogates and bounds the depth."""
-    value = from_json(text, allow_inf_nan=False)
-    json.dumps(value, allow_nan=False)  # 1e999 is read as infinity, which no client could be sent
-    return value
 
 
 def json_call(name: str, arguments: object) -> Call:

@@ -7,11 +7,12 @@ a grammar asks for it where a schema says more of a value than its type.
 import json
 import re
 
-from engine.text.replies.format import CallFormat, Thinking, Tool, Tools, exchanges_of, json_call, read_json
+from engine.text.json_text import read_json
+from engine.text.replies.format import CallFormat, Thinking, Tool, Tools, exchanges_of, json_call
 from engine.text.replies.gemma_schema import flattened
 from engine.text.replies.lark import Lark
 from engine.text.replies.pieces import Call, Json
-from engine.text.replies.untyped import resolve
+from engine.text.schemas import resolve, standalone
 
 OPENER, CLOSER, QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
 _CALL = re.compile(r"\s*+call:([^{]*+)(.*)", re.DOTALL)
@@ -46,12 +47,11 @@ class _Values:
     def of(self, schema: object, depth: int) -> str:
         key = json.dumps(schema), depth
         if key not in self._known:
-            shared = {name: self._root[name] for name in ("$defs", "definitions") if name in self._root}
             rules = (
                 {name: it for name, it in schema.items() if name not in _REMARKS} if isinstance(schema, dict) else {}
             )
             own = self._own_form(rules, depth - 1) if depth else None
-            self._known[key] = own or self._lark.json(rules | shared)
+            self._known[key] = own or self._lark.json(standalone(rules, self._root))
         return self._known[key]
 
     def _own_form(self, schema: Json, depth: int) -> str | None:
@@ -71,10 +71,10 @@ class _Values:
                 item = lark.either([self.of(items, depth)])
                 return f'"[" ({item} ("," {item})*)? "]"'
             case {"type": "object", "properties": dict(properties), **rest} if _is_closed(properties, rest):
-                return self._object(properties, rest.get("required", []), depth)
+                return self._object(properties, set(rest.get("required", [])), depth)
         return None
 
-    def _object(self, properties: Json, required: list[str], depth: int) -> str:
+    def _object(self, properties: Json, required: set[str], depth: int) -> str:
         """Built from the last key back: what may come where no key has yet been written, and where one has."""
         lark, first, later = self._lark, '"}"', '"}"'
         for key in sorted(properties, key=str.lower, reverse=True):

@@ -1,24 +1,27 @@
 """A tool's schema as Gemma's templates can show it. They print one `type`, and nothing of a reference or a union."""
 
-import itertools
+import json
 
 from engine.text.replies.pieces import Json
-from engine.text.replies.untyped import resolve
+from engine.text.schemas import resolve
 
-_MAX_DEPTH, _MAX_REFERENCES = 16, 256  # references may form a loop, or multiply at each level
+_MAX_DEPTH = 16  # references may form a loop
+_MAX_GROWTH = 32  # or multiply at each level; what they add is kept to so many times the schema's own length
 _NULL = {"type": "null"}
 
 
 def flattened(root: Json) -> Json:
     """References are written out, and a union with null becomes its other part, `nullable`."""
-    followed = itertools.count()
+    room = _MAX_GROWTH * len(json.dumps(root))
 
     def flat(schema: object, inside: tuple[str, ...], depth: int) -> object:
+        nonlocal room
         if not isinstance(schema, dict) or not depth:
             return schema
         match schema:
             case {"$ref": str(reference), **rest} if isinstance(target := resolve(reference, root), dict):
-                if reference not in inside and next(followed) < _MAX_REFERENCES:
+                if reference not in inside and room > 0:
+                    room -= len(json.dumps(target))
                     return flat(target | rest, (*inside, reference), depth - 1)
             case {"anyOf": [dict(one), dict(other)], **rest} if _NULL in (one, other):
                 return flat((other if one == _NULL else one) | rest | {"nullable": True}, inside, depth - 1)

@@ -26,7 +26,11 @@ class Lark:
         )
 
     def json(self, schema: Json) -> str:
-        return self._rule(f": {json_rule(schema)}")
+        body = f": {json_rule(schema)}"
+        # Counted even where the rule is there already: each argument's repeats the definitions that it needs.
+        self._characters += len(body)
+        check_size(self._characters)
+        return self._rule(body)
 
     def until(self, marker: str) -> str:
         """Any text, and then the marker's first appearance."""
@@ -45,6 +49,4 @@ class Lark:
         return "\n".join([f"start: {start}", *(name + body for body, name in self._rules.items())])
 
     def _rule(self, body: str, kind: str = "rule") -> str:
-        self._characters += 0 if body in self._rules else len(body)
-        check_size(self._characters)  # each argument's rule repeats the definitions that they share
         return self._rules.setdefault(body, f"{kind}_{len(self._rules)}")

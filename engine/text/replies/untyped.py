@@ -4,9 +4,11 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from engine.text.replies.format import Tool, Tools, read_json
+from engine.text.json_text import read_json
+from engine.text.replies.format import Tool, Tools
 from engine.text.replies.lark import Lark
 from engine.text.replies.pieces import Call, Json
+from engine.text.schemas import resolve, standalone
 
 _TYPES = {
     str: {"string"},
@@ -36,12 +38,11 @@ def read_pairs(name: str, text: str, pair: re.Pattern[str], tools: Tools) -> Cal
 def pairs_rule(lark: Lark, tool: Tool, opening: Callable[[str], str], closer: str, after: str) -> str:
     """The arguments in the schema's order. Each is the expression `opening(key)`, a value, `closer`, then `after`."""
     root, expressions = tool.parameters, []
-    required = root["required"] if isinstance(root.get("required"), list) else []
-    shared = {key: root[key] for key in ("$defs", "definitions") if key in root}
+    required = set(map(str, root["required"])) if isinstance(root.get("required"), list) else set()
     for key, schema in _properties(root).items():
         types = _types(schema, root)
         if types and "string" not in types:
-            value = f"{lark.json(schema | shared)} {lark.literal(closer)}"
+            value = f"{lark.json(standalone(schema, root))} {lark.literal(closer)}"
         elif words := _words(list(_alternatives(schema, root))):
             value = lark.either(lark.literal(word + closer) for word in words)
         else:
@@ -95,12 +96,6 @@ def _alternatives(schema: object, root: Json) -> Iterator[Json]:
         if isinstance(each, dict):
             yield each
             for union in (each.get(key) for key in ("anyOf", "oneOf", "allOf")):
-                found += union if isinstance(union, list) else []
+                found += union[:_MAX_ALTERNATIVES] if isinstance(union, list) else []
             found += [resolve(each["$ref"], root)] if isinstance(each.get("$ref"), str) else []
             del found[_MAX_ALTERNATIVES:]
-
-
-def resolve(reference: str, root: object) -> object:
-    for step in reference.split("/")[1:]:
-        root = root.get(step) if isinstance(root, dict) else None
-    return root

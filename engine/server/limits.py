@@ -1,0 +1,47 @@
+"""What one HTTP request may hold. The daemon and `moebox serve` refuse by these alike."""
+
+import codecs
+import re
+from typing import Any
+
+from engine.server.errors import ApiError
+from engine.server.spec import MAX_BODY_BYTES
+from engine.text.json_text import read_json
+from engine.units import format_bytes
+
+MAX_LINE_BYTES = 8190  # of the request line, and of each header
+MAX_HEADERS = 100
+SILENT_CLIENT_SECONDS = 120  # in the middle of its request, or while a reply waits to be read
+MAX_JSON_PARTS = 500_000  # objects, lists and keys; each takes a hundred times its bytes in memory
+
+# From one bracket or colon to the next, past any strings. One that is never closed ends the search.
+_PART = rb'(?:[^"\[{:]++|"[^"\\]*+(?:\\.[^"\\]*+)*+")*+[\[{:]'
+_TOO_MANY_PARTS = re.compile(rb"(?:%s){%d}+" % (_PART, MAX_JSON_PARTS + 1), re.DOTALL)
+
+
+def address_too_long() -> ApiError:
+    return ApiError(414, "uri_too_long", f"the address is longer than {MAX_LINE_BYTES} bytes", "shorten it")
+
+
+def headers_too_large() -> ApiError:
+    cause = f"the request has over {MAX_HEADERS} headers, or one of over {MAX_LINE_BYTES} bytes"
+    return ApiError(431, "headers_too_large", cause, "send less; in a browser, clear this host's cookies")
+
+
+def body_too_large(limit: int = MAX_BODY_BYTES) -> ApiError:
+    cause = f"the request is larger than the limit of {format_bytes(limit)}"
+    return ApiError(413, "request_too_large", cause, "send a shorter one")
+
+
+def read_object(body: bytes) -> dict[str, Any]:
+    """A request's JSON. Its parts are counted before any is built."""
+    if sum(map(body.count, b"[{:")) > MAX_JSON_PARTS and _TOO_MANY_PARTS.match(body):
+        cause = f"the request has more than the limit of {MAX_JSON_PARTS:,} objects, lists and keys"
+        raise ApiError(413, "request_too_large", cause, "send a shorter one")
+    try:
+        fields = read_json(body.removeprefix(codecs.BOM_UTF8))
+    except ValueError as error:
+        raise ApiError(400, "invalid_json", f"the body is not a JSON object ({error})", "send one, in UTF-8") from error
+    if not isinstance(fields, dict):
+        raise ApiError(400, "invalid_json", "the body is not a JSON object", "put the request's fields in {}")
+    return fields

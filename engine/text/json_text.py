@@ -1,0 +1,19 @@
+"""The one reader of the JSON that clients and models write."""
+
+import json
+
+from pydantic_core import from_json
+
+MAX_NESTING = 200  # the parser's own bound
+
+
+def read_json(text: str | bytes) -> object:
+    """Unlike `json`, this parser refuses lone surrogates and bounds the depth."""
+    try:
+        value = from_json(text, allow_inf_nan=False)
+    except ValueError as error:
+        if str(error).startswith("recursion limit"):
+            raise ValueError(f"it nests deeper than the limit of {MAX_NESTING} levels") from None
+        raise
+    json.dumps(value, allow_nan=False)  # 1e999 is read as infinity, which no client could be sent
+    return value
