@@ -6,14 +6,16 @@ from flask import Flask, Response, current_app, g, redirect, request, url_for
 from werkzeug.wrappers import Response as AnyResponse
 
 from appliance.access import sites
-from appliance.access.sessions import check_csrf, keep_sessions, logged_in, start_session
+from appliance.access.sessions import check_csrf, end_session, keep_sessions, logged_in, start_session
 from appliance.access.throttle import Throttle
 from appliance.errors import Forbidden, Unauthorized
 from appliance.services import Services
 from appliance.services.keys import ADMIN, Caller, Scope
 from engine.server.keys import presented_key
+from engine.server.limits import body_too_large
 
 SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
+MAX_LOGIN_BYTES = 1 << 14  # anyone may send this form, so it must cost nothing to read
 API_PREFIXES = ("/api/", "/v1/")
 API_PAGE = "/api/v1/docs"
 REACH: dict[Scope, str] = {"admin": "", "inference": "/v1", "metrics": "/metrics"}
@@ -41,7 +43,7 @@ class _Guard:
 
 def protect(app: Flask, services: Services, session_secret: str, public: set[str]) -> None:
     app.extensions[__name__] = _Guard(services, public)
-    keep_sessions(app, session_secret, services.keys.admin_key)
+    keep_sessions(app, session_secret, services.keys.admin_key, services.logouts)
     app.before_request(_check_request)
     app.after_request(_add_headers)
 
@@ -61,6 +63,11 @@ def log_in(key: str) -> None:
     if owner != ADMIN:
         raise Unauthorized("that is not the admin key", WHERE_IS_THE_KEY)
     start_session()
+
+
+def log_out() -> None:
+    """Ends the session, for every copy of its cookie."""
+    end_session(_guard().services.logouts)
 
 
 def caller() -> Caller:
@@ -92,10 +99,18 @@ def _check_request() -> AnyResponse | None:
     sites.check_host(settings)
     if request.method not in SAFE_METHODS:
         sites.check_origin(settings)
-        if not is_login:
+        if is_login:
+            _read_login()
+        else:
             check_csrf()
     g.caller = ADMIN if logged_in() else None
     return None
+
+
+def _read_login() -> None:
+    request.max_content_length = MAX_LOGIN_BYTES + 1  # a chunked body is cut here
+    if (request.content_length or 0) > MAX_LOGIN_BYTES or len(request.get_data()) > MAX_LOGIN_BYTES:
+        raise body_too_large(MAX_LOGIN_BYTES)
 
 
 def _check_key(guard: _Guard, key: str) -> Caller:

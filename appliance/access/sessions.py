@@ -4,27 +4,27 @@ import hashlib
 import hmac
 import secrets
 from collections.abc import Callable
-from datetime import timedelta
 
 from flask import Flask, Request, request, session
 from flask.sessions import SecureCookieSession, SecureCookieSessionInterface
 from itsdangerous import URLSafeTimedSerializer
 
 from appliance.errors import Forbidden
+from appliance.services.logouts import LIFETIME, Logouts
 from engine.errors import MoeboxError
 
 CSRF_HEADER = "X-CSRF-Token"
 CSRF_FIELD = "csrf_token"
-LIFETIME = timedelta(days=30)
 
 
 class _Cookies(SecureCookieSessionInterface):
-    def __init__(self, secret: str, admin_key: Callable[[], str]) -> None:
-        self._secret, self._admin_key = secret.encode(), admin_key
+    def __init__(self, secret: str, admin_key: Callable[[], str], logouts: Logouts) -> None:
+        self._secret, self._admin_key, self._logouts = secret.encode(), admin_key, logouts
 
     def open_session(self, app: Flask, request: Request) -> SecureCookieSession:
         has_cookie = self.get_cookie_name(app) in request.cookies
-        return (super().open_session(app, request) if has_cookie else None) or self.session_class()
+        opened = super().open_session(app, request) if has_cookie else None
+        return opened if opened and opened.get(CSRF_FIELD, "") not in self._logouts else self.session_class()
 
     def get_signing_serializer(self, app: Flask) -> URLSafeTimedSerializer | None:
         """Signs with the admin key too, so that changing it ends every session."""
@@ -42,8 +42,8 @@ class _Cookies(SecureCookieSessionInterface):
         return ("__Secure-" if request.is_secure else "") + super().get_cookie_name(app)
 
 
-def keep_sessions(app: Flask, secret: str, admin_key: Callable[[], str]) -> None:
-    app.session_interface = _Cookies(secret, admin_key)
+def keep_sessions(app: Flask, secret: str, admin_key: Callable[[], str], logouts: Logouts) -> None:
+    app.session_interface = _Cookies(secret, admin_key, logouts)
     app.config.update(
         # Browsers share cookies among a host's ports, so each install has a name of its own.
         SESSION_COOKIE_NAME=f"moebox_{hashlib.sha256(secret.encode()).hexdigest()[:8]}",
@@ -56,13 +56,18 @@ def keep_sessions(app: Flask, secret: str, admin_key: Callable[[], str]) -> None
 
 
 def start_session() -> None:
+    """The token also names the session. A second login keeps it, so that a logout ends the first one's cookie too."""
+    token = csrf_token() or secrets.token_urlsafe(32)
     session.clear()
     session.permanent = True
-    session[CSRF_FIELD] = secrets.token_urlsafe(32)
+    session[CSRF_FIELD] = token
 
 
-def log_out() -> None:
+def end_session(logouts: Logouts) -> None:
+    token = csrf_token()
     session.clear()
+    if token:
+        logouts.add(token)
 
 
 def logged_in() -> bool:

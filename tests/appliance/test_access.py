@@ -2,18 +2,22 @@ import contextlib
 import itertools
 import re
 import socket
+import time
 from urllib.parse import urljoin
 
 import pytest
 
 import webui
+from appliance.access.guard import MAX_LOGIN_BYTES
 from appliance.access.throttle import MAX_ADDRESSES, WINDOW_SECONDS, WRONG_KEYS, Throttle
 from appliance.errors import Throttled
 from appliance.home import Home
 from appliance.services import Services
+from appliance.services.logouts import Logouts
 from appliance.store import Store
 from appliance.web.app import create_app
 from appliance.workers.process import ProcessRuntime
+from engine.errors import MoeboxError
 
 PUBLIC = {"/health", "/login", "/assets/<path:filename>"}
 METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
@@ -186,16 +190,56 @@ def test_cors_is_off_until_a_site_is_named_and_never_shares_the_session(browser,
     assert browser.options("/v1/completions", headers={"Origin": "https://b.example"} | PREFLIGHT).status_code == 403
 
 
-def test_a_session_survives_a_restart_but_not_a_new_key_or_a_logout(services, browser):
+def test_a_session_survives_a_restart_but_not_a_new_key(services, browser):
     cookie = browser.get_cookie(browser.application.config["SESSION_COOKIE_NAME"])
     assert cookie.http_only and cookie.same_site == "Lax" and not cookie.secure
     later = make_app(services).test_client()
     later.set_cookie(cookie.key, cookie.value)
-    browser.post("/logout", headers=csrf(browser))
-    assert browser.get("/api/v1/models").status_code == 401
     new_key = later.post("/api/v1/keys/admin/reset", headers=csrf(later)).json["key"]
     assert later.get("/api/v1/models").status_code == 401
     assert later.get("/api/v1/models", headers=bearer(new_key)).status_code == 200
+
+
+def copy_of(browser):
+    cookie = browser.get_cookie(browser.application.config["SESSION_COOKIE_NAME"])
+    copy = browser.application.test_client()
+    copy.set_cookie(cookie.key, cookie.value)
+    return copy
+
+
+def test_a_logout_ends_every_copy_of_its_cookie_and_no_other_session(browser, key):
+    first, other = copy_of(browser), browser.application.test_client()
+    for client in (browser, other):
+        client.post("/login", data={"key": key})
+    copies = first, copy_of(browser)
+    assert [each.get("/api/v1/models").status_code for each in copies] == [200, 200]
+    browser.post("/logout", headers=csrf(browser))
+    assert [each.get("/api/v1/models").status_code for each in (browser, *copies, other)] == [401, 401, 401, 200]
+    first.post("/login", data={"key": key})
+    assert first.get("/api/v1/models").status_code == 200
+
+
+def test_logouts_outlast_a_restart_and_go_once_their_cookies_have_expired(home, monkeypatch):
+    Logouts(home).add("first")
+    assert "first" in Logouts(home) and "first" not in (home.path / "logouts").read_text()
+    now = time.time()
+    for days, is_kept in ((30, True), (32, False)):
+        monkeypatch.setattr(time, "time", lambda days=days: now + days * 86400)
+        Logouts(home).add("later")
+        assert ("first" in Logouts(home)) == is_kept
+
+
+def test_a_logout_that_cannot_be_saved_holds_and_says_so(home):
+    logouts = Logouts(home)
+    (home.path / "logouts").mkdir()
+    with pytest.raises(MoeboxError, match="would work after a restart"):
+        logouts.add("session")
+    assert "session" in logouts
+
+
+@pytest.mark.parametrize(("more", "status"), [(0, 401), (1, 413), (1 << 20, 413)])
+def test_the_login_form_is_small(client, more, status):
+    assert client.post("/login", data={"key": "k" * (MAX_LOGIN_BYTES - 4 + more)}).status_code == status
 
 
 def test_behind_tls_the_cookie_is_secure(client, key):
