@@ -28,7 +28,11 @@ class Home:
     @classmethod
     def from_environment(cls) -> "Home":
         default = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "moebox"
-        return cls(Path(os.environ.get("MOEBOX_HOME") or default).expanduser().absolute())
+        path = Path(os.environ.get("MOEBOX_HOME") or default)
+        try:
+            return cls(path.expanduser().absolute())
+        except RuntimeError as error:
+            raise MoeboxError(f"{path} is in no known user's home", "set MOEBOX_HOME to a full path") from error
 
     @property
     def store_file(self) -> Path:

@@ -30,8 +30,14 @@ log = logging.getLogger(__name__)
 def read_spec(path: Path) -> WorkerSpec:
     try:
         return WorkerSpec.model_validate_json(path.read_bytes())
-    except (OSError, ValidationError) as error:
+    except OSError as error:
         raise MoeboxError(f"cannot read the spec {path} ({error})", "start the model through the daemon") from error
+    except ValidationError as error:
+        mistake = error.errors()[0]
+        raise MoeboxError(
+            f"cannot read the spec {path} ({'.'.join(map(str, mistake['loc'])) or 'it'}: {mistake['msg']})",
+            "start the model through the daemon, with an image of the daemon's version",
+        ) from error
 
 
 def stop_when_stdin_closes() -> None:

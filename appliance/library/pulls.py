@@ -4,12 +4,12 @@ A pull that should go on is in the store, so it outlives a kill. One that has on
 """
 
 import contextlib
-import errno
 import logging
 import shutil
 import threading
 from collections.abc import Iterator
 
+from appliance.disk import DiskFault
 from appliance.errors import Conflict, NotFound
 from appliance.hardware.detect import Detect
 from appliance.home import Home
@@ -26,7 +26,7 @@ from engine.modelfile.shards import named_shards
 
 KEPT_JOBS = 50  # that have ended and hold no bytes
 CLOSE_SECONDS = 1
-LATER_SECONDS: tuple[float, ...] = (60, 300, 900, 3600)  # between the runs of a download that has lost its hub
+LATER_SECONDS: tuple[float, ...] = (60, 300, 900, 3600)  # between the runs of a download that has lost its hub or disk
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ class Pulls:
     def pause(self, job_id: str) -> JobView:
         job = self._stop(job_id, "paused")
         with self.lock:
-            if job.view.state == "failed" and _is_unfinished(job.view):  # or it might be tried again later
+            if job.view.failure and _is_unfinished(job.view):  # or it might be tried again later
                 self._store.remove_pull(job.view.model)
                 job.finish("paused")
         if job.view.state != "paused":
@@ -178,7 +178,7 @@ class Pulls:
         return job
 
     def _start(self, job: Job, fruitless: int = 0) -> Job:
-        """`fruitless` counts the runs before this one that lost the hub and brought nothing."""
+        """`fruitless` counts the runs before this one that lost the hub or the disk and brought nothing."""
         self._store.add_pull(job.view.model, job.view.source)
         self._add(job)
         threading.Thread(target=self._run, args=(job, fruitless), name=f"pull {job.view.model}", daemon=True).start()
@@ -192,10 +192,11 @@ class Pulls:
         try:
             has_saved = state != "done" and self._show_saved(job)
             fruitless = 0 if job.view.progress.done_bytes > before else fruitless
-            if has_saved and isinstance(error, NoRoom):
-                state = "paused"
-            if has_saved and isinstance(error, Unreachable) and fruitless < len(LATER_SECONDS):
-                later = LATER_SECONDS[fruitless]
+            awaits_disk = isinstance(error, NoRoom | DiskFault)
+            awaits_hub = isinstance(error, Unreachable) and fruitless < len(LATER_SECONDS)
+            if error and has_saved and (awaits_disk or awaits_hub):
+                state = "paused" if awaits_disk else state
+                later = LATER_SECONDS[min(fruitless, len(LATER_SECONDS) - 1)]
                 failure = Failure(cause=error.cause, remedy=f"{error.remedy}; it is tried again in {later / 60:g} min")
                 timer = threading.Timer(later, self._try_again, (job, fruitless + 1))
                 timer.daemon = True
@@ -228,10 +229,7 @@ class Pulls:
         except MoeboxError as error:
             return "failed", error
         except OSError as error:
-            cause = f"cannot use {error.filename or self._home.path} ({error.strerror or error})"
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                return "failed", NoRoom(cause, "free some space, and resume the pull")
-            return "failed", MoeboxError(cause, "check the disk and the permissions, and pull again to resume")
+            return "failed", DiskFault.of(f"use {error.filename or self._home.path}", error)
         except Exception as error:
             log.exception("the pull of %s met a bug", source)
             return "failed", MoeboxError(**dict(Failure.of_bug(error)))
@@ -240,7 +238,7 @@ class Pulls:
     def _try_again(self, job: Job, fruitless: int) -> None:
         job.finished.wait()
         with self.lock, contextlib.suppress(MoeboxError):  # it then stays failed
-            if not self._closed and self._jobs.get(job.view.id) is job and job.view.state == "failed":
+            if not self._closed and self._jobs.get(job.view.id) is job and job.view.failure:
                 self._start(job.again(), fruitless)
 
     def _show_saved(self, job: Job) -> bool:
@@ -279,8 +277,7 @@ def explained(verb: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        cause = f"cannot {verb} {error.filename} ({error.strerror})"
-        raise MoeboxError(cause, "check the data folder's free space and permissions, and try again") from error
+        raise DiskFault.of(f"{verb} {error.filename}", error) from error
 
 
 def _taken(name: str, holder: str) -> Conflict:

@@ -4,7 +4,6 @@ from importlib.metadata import version
 from typing import Any
 
 from flask import Flask, has_request_context
-from flask.json.provider import DefaultJSONProvider
 from flask_openapi.openapi import OpenAPI
 
 from appliance.access import protect
@@ -25,14 +24,6 @@ class _App(OpenAPI):
         return reachable(address) if has_request_context() else address
 
 
-class _Json(DefaultJSONProvider):
-    def loads(self, s: str | bytes, **options: Any) -> Any:
-        try:
-            return super().loads(s, **options)
-        except RecursionError as error:
-            raise ValueError("it is nested too deeply") from error
-
-
 def create_app(services: Services, session_secret: str) -> Flask:
     app = _App(
         "moebox",
@@ -44,7 +35,6 @@ def create_app(services: Services, session_secret: str) -> Flask:
         doc_ui=False,
         static_folder=None,
     )
-    app.json = _Json(app)
     app.wsgi_app = forwarded(app.wsgi_app, services.settings)  # type: ignore[method-assign,assignment]
     app.config.update(MAX_CONTENT_LENGTH=MAX_BODY_BYTES, MAX_FORM_MEMORY_SIZE=MAX_BODY_BYTES)
     app.url_map.converters["name"] = NameConverter

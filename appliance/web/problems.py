@@ -57,7 +57,10 @@ def answer_http_error(error: HTTPException) -> Response:
     if status == 413:
         return _on_refusal(body_too_large(current_app.config["MAX_CONTENT_LENGTH"]))
     explained = {
-        404: MoeboxError(f"there is nothing at {where}", "/api/v1/docs lists the control API's routes"),
+        404: MoeboxError(
+            f"there is nothing at {where}",
+            "an OpenAI client's base URL ends in /v1, and /api/v1/docs lists the control API's routes",
+        ),
         500: MoeboxError(f"{where} met a bug in Moebox", "report it, with the daemon's output"),
     }
     if isinstance(error, MethodNotAllowed):

@@ -16,6 +16,7 @@ from appliance.planning.sharing import Shares
 from appliance.store import StoredModel
 from appliance.views import Failure, Progress, Status
 from appliance.workers.endings import Crash, Endings, VramShortage
+from appliance.workers.files import LoadedFiles, require_files
 from appliance.workers.logs import Log
 from appliance.workers.patience import Patience
 from appliance.workers.runtime import Runtime, Survivor, Worker
@@ -128,6 +129,7 @@ class Keeper:
             try:
                 self._plan_and_run()
             except Outage as outage:
+                crashes.clear()  # they were its first signs
                 self._wait_out(outage)
             except MoeboxError as error:
                 if self.ready_at and time.monotonic() - self.ready_at >= self._patience.recovery:
@@ -165,8 +167,7 @@ class Keeper:
     def _plan_and_run(self) -> None:
         """Another program may take VRAM between planning and loading. That earns one new plan."""
         model, host = self.model, self._runtime.host
-        if not model.path.exists():
-            raise Outage(f"{model.path} is not there", "mount its disk, or pull the model again")
+        require_files(model, self._home)
         for is_last_plan in (False, True):
             with contextlib.ExitStack() as holding:
                 holding.callback(setattr, self, "held", None)
@@ -202,6 +203,7 @@ class Keeper:
     def _attend(self, worker: Worker, plan: Plan, promise: Promise | None, *, is_adopted: bool = False) -> None:
         self.status, is_left = STARTING.model_copy(update={"plan": plan}), False
         began, watch = time.monotonic(), Watch(worker, Endings(self.model, plan), self._log, self._patience, is_adopted)
+        files = LoadedFiles(self.model)
         try:
             for report in watch.reports(self._is_to_exit):
                 self.report = report
@@ -217,7 +219,9 @@ class Keeper:
                     self.socket, self.ready_at = worker.socket, time.monotonic()
                     self.load_seconds = self.ready_at - began
                     self.note(f"ready, with another version, {report.version}" if known.outdated else "ready")
-                self.status = known.model_copy(update={"state": "ready", "degraded": report.degraded})
+                self.status = known.model_copy(
+                    update={"state": "ready", "degraded": report.degraded, "note": files.note()}
+                )
             if not (is_left := self._may_leave and worker.leave()):
                 drain([worker], lambda: self._kill_at)
         except MoeboxError as error:

@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 
 from appliance.children import start_child
+from appliance.disk import DiskFault
 from appliance.hardware.detect import Detect
 from appliance.home import Home
 from appliance.store import StoredModel
@@ -56,7 +57,11 @@ class ProcessWorker:
     def __init__(self, module: str, spec: WorkerSpec, kernels: Path, log: Log) -> None:
         self.socket = str(spec.socket)
         self._spec_file = spec.socket.with_suffix(".json")
-        self._spec_file.write_text(spec.model_dump_json(), encoding="utf-8")
+        try:
+            self._spec_file.write_text(spec.model_dump_json(), encoding="utf-8")
+        except OSError as error:
+            self._tidy()
+            raise DiskFault.of("write a worker's plan in the data folder", error) from error
         self._child = start_child(module, str(self._spec_file), "--exit-with-stdin", MOEBOX_KERNEL_CACHE=str(kernels))
         self._copier = threading.Thread(target=self._copy_output, args=(log,), name=f"log {spec.name}", daemon=True)
         self._copier.start()
@@ -80,8 +85,12 @@ class ProcessWorker:
         assert self._child.stdin
         self._child.stdin.close()
         self._copier.join(LAST_OUTPUT_SECONDS)
-        self._spec_file.unlink(missing_ok=True)
-        Path(self.socket).unlink(missing_ok=True)
+        self._tidy()
+
+    def _tidy(self) -> None:
+        for path in (self._spec_file, Path(self.socket)):
+            with contextlib.suppress(OSError):  # the next daemon clears what a read-only disk keeps
+                path.unlink()
 
     def _copy_output(self, log: Log) -> None:
         assert self._child.stdout

@@ -66,6 +66,7 @@ def test_up_explains_why_it_cannot_start(tmp_path):
             message = refusal(call_cli(environment(tmp_path), "up", "--host", host, "--port", port))
             assert f"port {port} is in use" in message and "--port" in message
     assert not (tmp_path / "moebox.db").exists()
+    assert "a full path" in refusal(call_cli(environment("~no-such-user/moebox"), "up"))
     (tmp_path / "file").touch()
     assert "cannot write to the data folder" in refusal(call_cli(environment(tmp_path / "file"), "up", "--port", 0))
 

@@ -48,7 +48,7 @@ class Disk:
         stat = os.statvfs(self.path)
         return stat.f_bavail * stat.f_frsize
 
-    def fill(self):
+    def fill(self, leaving=0):
         """To the last byte, as another program's log would."""
         with (self.path / "filler").open("ab", buffering=0) as filler:
             for size in (MIB, 4096, 1):
@@ -57,6 +57,7 @@ class Disk:
                         filler.write(bytes(size))
                 assert refusal.value.errno == errno.ENOSPC
                 os.fsync(filler.fileno())
+            filler.truncate(filler.tell() - leaving)
 
     def clear(self):
         (self.path / "filler").unlink()

@@ -1,13 +1,12 @@
 """Starts workers as containers, and finds those of this install again."""
 
 import contextlib
+import json
 import os
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
-
-from pydantic import ValidationError
 
 from appliance.disk import DiskFault
 from appliance.hardware.detect import Detect, detect_host, detect_machine
@@ -145,6 +144,7 @@ class DockerRuntime:
 
 
 def _read_plan(folder: Folder) -> Plan | None:
-    with contextlib.suppress(OSError, ValidationError):
-        return WorkerSpec.model_validate_json(folder.spec.read_bytes()).plan
+    """The plan alone, since after a rollback the settings may hold one that this version lacks."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        return Plan.model_validate(json.loads(folder.spec.read_bytes())["plan"])
     return None
