@@ -1,6 +1,7 @@
 """Errors that HTTP tells apart. Any other MoeboxError is a 400."""
 
 from engine.errors import MoeboxError
+from engine.server.errors import ApiError
 
 
 class StatusError(MoeboxError):
@@ -32,4 +33,4 @@ class Throttled(StatusError):
 
 
 def status_of(error: MoeboxError) -> int:
-    return error.status if isinstance(error, StatusError) else 400
+    return error.status if isinstance(error, StatusError | ApiError) else 400
