@@ -85,7 +85,7 @@ def absolute_ref(text: str) -> str:
     exists = os.path.exists(text) or os.path.exists(split_quant(text)[0])  # noqa: PTH110 (never raises)
     is_file_name = text.endswith(".gguf") and ":" not in text and not _page(text, {})
     if exists or is_file_name or text.startswith(("./", "../", "~/")):
-        return str(Path(text).expanduser().absolute())
+        return str(Path(os.path.expanduser(text)).absolute())  # noqa: PTH111 (never raises)
     return text
 
 

@@ -53,7 +53,7 @@ def test_another_branch_is_not_taken_for_main():
 def test_only_local_paths_are_made_absolute(tmp_path, monkeypatch):
     (tmp_path / "a" / "b").mkdir(parents=True)
     monkeypatch.chdir(tmp_path)
-    for local in ("a/b", "a/b:F16", "gone.gguf"):
+    for local in ("a/b", "a/b:F16", "gone.gguf", "~no-such-user/a.gguf"):
         assert absolute_ref(local) == f"{tmp_path}/{local}"
     for remote in ("a/c", "a/c:m.gguf", "hf.co/a/c/blob/main/m.gguf", "x" * 5000):
         assert absolute_ref(remote) == remote
