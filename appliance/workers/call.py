@@ -4,6 +4,8 @@ import http.client
 import os
 import select
 import socket
+import stat
+from pathlib import Path
 from typing import Any
 
 BROKEN = (OSError, http.client.HTTPException)
@@ -22,7 +24,10 @@ class WorkerCall:
         # By descriptor, the path may be of any length, and a link in the socket's place leads nowhere.
         descriptor = os.open(address, os.O_PATH | os.O_NOFOLLOW)
         try:
-            self._socket.connect(f"/proc/self/fd/{descriptor}")
+            short, mode = Path(f"/proc/self/fd/{descriptor}"), os.fstat(descriptor).st_mode
+            if stat.S_ISSOCK(mode) and not mode & stat.S_IWUSR:  # as `chmod -R a-w` on the data folder leaves it
+                short.chmod(0o700)
+            self._socket.connect(str(short))
         finally:
             os.close(descriptor)
         self._connection.request(method, path, body, {"Content-Type": "application/json"})
@@ -46,5 +51,5 @@ class _OnBehalf(socket.socket):
 
     def recv_into(self, *arguments: Any, **options: Any) -> int:
         if [ready for ready, _ in self._poll.poll()] != [self.fileno()]:
-            raise ConnectionAbortedError("the client left")
+            raise OSError("the client left")  # on a ConnectionError, http.client would hang up before the caller does
         return super().recv_into(*arguments, **options)
