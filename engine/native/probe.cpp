@@ -4,6 +4,7 @@
 #include <chrono>
 
 #include "formats/kquants.h"
+#include "kernels/strips.h"
 
 namespace moebox {
 namespace {
@@ -24,13 +25,21 @@ double best_rate(Pool& pool, int tasks, const Body& body) {
 
 }  // namespace
 
+// As decode reads: in strips, and whole lines. Touching one byte of each line is slower on Zen 3, by a quarter.
 double read_bandwidth(Pool& pool, const unsigned char* memory, size_t size) {
-  constexpr size_t kPiece = 1 << 20, kLine = 64, kAhead = 3072;
+  constexpr size_t kPiece = 1 << 20, kStrip = kPiece / kStrips, kAhead = kPrefetchBytes / kStrips, kRun = 256;
   return kPiece * best_rate(pool, static_cast<int>(size / kPiece), [&](int piece, int) {
-           const unsigned char* first = memory + piece * kPiece;
-           for (const unsigned char* line = first; line < first + kPiece; line += kLine) {
-             __builtin_prefetch(line + kAhead);
-             *static_cast<const volatile unsigned char*>(line);  // one byte brings its whole line from memory
+           for (size_t at = 0; at < kStrip; at += kRun) {
+             const size_t ahead = at + kAhead < kStrip ? kAhead : kAhead + kPiece - kStrip;
+             for (int strip = 0; strip < kStrips; ++strip) {
+               const u8* run = memory + piece * kPiece + strip * kStrip + at;
+               MOEBOX_UNROLL for (size_t line = 0; line < kRun; line += kCacheLine) {
+                 __builtin_prefetch(run + line + ahead);
+                 MOEBOX_UNROLL for (int word = 0; word < kCacheLine / 8; ++word) {
+                   reinterpret_cast<const volatile u64*>(run + line)[word];
+                 }
+               }
+             }
            }
          });
 }
@@ -48,8 +57,14 @@ double int8_throughput(Pool& pool, const Kernels& kernels) {
   for (int t = 0; t < kTokens; ++t) inputs[t] = &spans[t * kSpans];
   return 2.0 * kProductRows * kSpans * kSpan * kTokens *
          best_rate(pool, kTasksEach * pool.threads(), [&](int, int thread) {
-           kernels.formats[Q4_K::kType].multiply({weights.data(), kSpans * Q4_K::kBytes, kProductRows, kSpans * kSpan,
-                                                  inputs, kTokens, own[thread].out, weights.data(),
+           kernels.formats[Q4_K::kType].multiply({weights.data(),
+                                                  kSpans * Q4_K::kBytes,
+                                                  kProductRows,
+                                                  kSpans * kSpan,
+                                                  inputs,
+                                                  kTokens,
+                                                  {own[thread].out[0]},
+                                                  weights.data(),
                                                   own[thread].scratch});
          });
 }

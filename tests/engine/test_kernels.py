@@ -59,6 +59,15 @@ def test_products_at_odd_shapes(kind, isa):
 
 
 @every_kernel
+def test_long_products_are_read_in_uneven_strips(kind, isa):
+    generator = np.random.default_rng(kind)
+    columns = WIDTHS[gguf.GGML_QUANT_SIZES[kind][0]][1]
+    stored = np.tile(random_rows(generator, kind, 61, columns), (27, 1))
+    for tokens in (1, 4):
+        assert_product(isa, kind, stored, exact_inputs(generator, tokens, columns))
+
+
+@every_kernel
 def test_the_largest_codes_do_not_saturate(kind, isa):
     generator = np.random.default_rng(kind)
     stored = random_rows(generator, kind, 48, 256)

@@ -43,7 +43,7 @@ int main() {
     }
     static float out[kProductTokens][kProductRows];
     format.multiply(
-        {weights.data(), row_bytes, rows, columns, inputs.data(), tokens, out, weights.data(), scratch.data()});
+        {weights.data(), row_bytes, rows, columns, inputs.data(), tokens, {out[0]}, weights.data(), scratch.data()});
     for (int t = 0; t < tokens; ++t) fwrite(out[t], sizeof(float), rows, stdout);
   }
 }

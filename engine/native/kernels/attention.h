@@ -146,8 +146,9 @@ void attend_few(const Attend& task) {
           }
           // Rows past the page's tokens hold old numbers, whose scores are masked.
           const size_t key_bytes = F::kBytes * page.key_stride;
-          float_tile<F, kTokens, kCount>(page.key_rows + t * key_bytes, key_bytes, page.key_stride, inputs + q,
-                                         scores[0] + t, kPageTokens, nullptr);
+          float_tile<F, kTokens, kCount>(
+              page.key_rows + t * key_bytes, key_bytes, page.key_stride, inputs + q, [](int) {},
+              [&](int i, int r, float score) { scores[i][t + r] = score; });
         }
         for (int i = 0; i < kCount; ++i) {
           const int last = lesser(task.last[q + i] - page.position, page.tokens - 1);

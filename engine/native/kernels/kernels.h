@@ -25,21 +25,30 @@ inline constexpr float kNegligible = 1e-30f;
 
 inline constexpr int kProductRows = 64;
 inline constexpr int kProductTokens = 192;
+inline constexpr int kFewTokens = 4;  // with no more, memory sets the pace, and a product may have any number of rows
 inline constexpr size_t kTileScratch = 32 << 10;
 
 MOEBOX_INLINE constexpr size_t product_scratch(size_t columns) { return kTileScratch + 4 * columns; }
+
+// A row of numbers for each token.
+struct Results {
+  float* data;
+  int stride = kProductRows;
+
+  MOEBOX_INLINE float* operator[](int token) const { return data + token * stride; }
+};
 
 // out[token][row] = the dot product of that row of weights with that token's input.
 struct Product {
   const u8* weights;
   size_t row_bytes;
-  int rows;  // at most kProductRows; the rest of each row of `out` may be overwritten
+  int rows;  // at most the stride of `out`; the rest of each of its rows may be overwritten
   int columns;
   const void* const* inputs;  // rows of Spans for a block format, rows of floats for a float format
   int tokens;                 // at most kProductTokens
-  float (*out)[kProductRows];
-  const u8* next;  // the weights that this thread will probably need next; only prefetched
-  void* scratch;   // product_scratch() bytes
+  Results out;                // with more than kFewTokens, its stride is kProductRows
+  const u8* next;             // the weights that this thread will probably need next; only prefetched
+  void* scratch;              // product_scratch() bytes
 };
 
 inline constexpr int kPageTokens = 32;

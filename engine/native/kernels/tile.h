@@ -119,7 +119,7 @@ void multiply_by_tiles(const Product& p, UnpackSpan unpack, size_t span_bytes) {
   constexpr int kColumns = kTileSpans * kSpan;
   const size_t tile_bytes = kTileSpans * span_bytes;
   TileGroup* const tile = static_cast<TileGroup*>(p.scratch);
-  for (int t = 0; t < p.tokens; ++t) __builtin_memset(p.out[t], 0, sizeof p.out[t]);
+  for (int t = 0; t < p.tokens; ++t) __builtin_memset(p.out[t], 0, sizeof(float) * kProductRows);
 
   for (int column = 0; column < p.columns; column += kColumns) {
     const int groups = lesser(kColumns, p.columns - column) / kGroup;

@@ -7,7 +7,7 @@
 namespace moebox {
 namespace {
 
-constexpr int kLeastRows = 16, kTasksForEachThread = 4;
+constexpr int kLeastRows = 16;
 
 // The pairs of a token and one of its experts, sorted by expert. A negative expert is one that a GPU computes.
 struct Pairs {
@@ -15,6 +15,7 @@ struct Pairs {
   int* token;
   float* weight;
   std::span<Batch> batches;
+  int most_tokens = 0;  // of any expert
 };
 
 Pairs sort_by_expert(const Experts& op, Context& c) {
@@ -30,6 +31,7 @@ Pairs sort_by_expert(const Experts& op, Context& c) {
   }
   Batch *const batches = c.shared.take<Batch>(count), *end = batches;
   for (int expert = 0, first = 0; expert < experts; ++expert) {
+    pairs.most_tokens = std::max(pairs.most_tokens, places[expert]);
     end = cut_batches(expert, first, places[expert], end);
     first += std::exchange(places[expert], first);
   }
@@ -47,7 +49,8 @@ Pairs sort_by_expert(const Experts& op, Context& c) {
 
 // Fills `hidden` with a row for each pair, already in the form that the down projection takes.
 void project_up(const Experts& op, const Context& c, const Pairs& pairs, const Inputs& inputs, const Inputs& hidden) {
-  auto chunks_on = [&](int node) { return Chunks{op.gate.parts[node], task_rows(c.step.rows(op.x))}; };
+  const int step = task_rows(c.pool, pairs.most_tokens, op.gate.row_bytes, pairs.batches.size() * op.gate.rows);
+  auto chunks_on = [&](int node) { return Chunks{op.gate.parts[node], step}; };
   auto tasks_on = [&](int node) { return static_cast<int>(pairs.batches.size()) * chunks_on(node).count(); };
   c.pool.run_by_node(tasks_on, [&](int node, int task, int thread) {
     const Chunks chunks = chunks_on(node);
@@ -71,11 +74,8 @@ void project_up(const Experts& op, const Context& c, const Pairs& pairs, const I
 // A task owns some columns of the output and adds every expert's part to them, so the order of the sums is fixed.
 void project_down(const Experts& op, const Context& c, const Pairs& pairs, const Inputs& hidden) {
   const int tokens = c.step.rows(op.x);
-  auto chunks_on = [&](int node) {
-    Chunks chunks{op.down.parts[node], task_rows(tokens)};
-    while (chunks.step > kLeastRows && chunks.count() < kTasksForEachThread * c.pool.threads_on(node)) chunks.step /= 2;
-    return chunks;
-  };
+  const int step = task_rows(c.pool, pairs.most_tokens, op.down.row_bytes, op.down.rows, kLeastRows);
+  auto chunks_on = [&](int node) { return Chunks{op.down.parts[node], step}; };
   auto tasks_on = [&](int node) { return chunks_on(node).count(); };
   c.pool.run_by_node(tasks_on, [&](int node, int task, int thread) {
     const Chunks chunks = chunks_on(node);

@@ -5,12 +5,15 @@ namespace moebox {
 
 void run(const Matmuls& op, Context c) {
   for (const Projection& each : op.projections) require_a_part_for_each_node(each.weight, c.pool);
-  const int tokens = c.step.rows(op.x), step = task_rows(tokens);
+  const int tokens = c.step.rows(op.x);
   const bool as_spans =
       std::ranges::any_of(op.projections, [&](const Projection& each) { return takes_spans(c.kernels, each.weight); });
   const Inputs inputs = prepare(c, op.x, as_spans);
   Batch* const batches = c.shared.take<Batch>(divide_up(tokens, kProductTokens));
   const int batch_count = static_cast<int>(cut_batches(0, 0, tokens, batches) - batches);
+  int all_rows = 0;
+  for (const Projection& each : op.projections) all_rows += batch_count * each.weight.rows;
+  const int step = task_rows(c.pool, tokens, op.projections[0].weight.row_bytes, all_rows);
 
   auto chunks_of = [&](const Projection& each, int node) { return Chunks{each.weight.parts[node], step}; };
   auto chunks_on = [&](int node) {

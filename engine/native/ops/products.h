@@ -65,8 +65,18 @@ inline Batch* cut_batches(int matrix, int first, int count, Batch* out) {
   return out;
 }
 
-// The rows in a task. Short tasks end evenly, which matters in decode; long ones reuse their inputs from the cache.
-inline int task_rows(int tokens) { return tokens <= 4 ? kGroup : kProductRows; }
+// How many of `rows` make a task. With many tokens, kProductRows reuse their inputs from the cache. With few, memory is
+// read faster in long runs. Either way each thread has several tasks, so that they end together.
+inline int task_rows(const Pool& pool, int tokens, size_t row_bytes, int rows, int least = kGroup) {
+  constexpr size_t kLongBytes = 256 << 10;
+  constexpr int kLongRows = 512, kTasksForEachThread = 4;
+  static_assert(kFewTokens * kLongRows <= kProductTokens * kProductRows);
+  const bool few = tokens <= kFewTokens;
+  int step = few ? kLongRows : kProductRows;
+  while (few && step > kGroup && step * row_bytes > kLongBytes) step /= 2;
+  while (step > least && divide_up(rows, step) < kTasksForEachThread * pool.threads()) step /= 2;
+  return step;
+}
 
 // A node's rows of a matrix, cut into tasks.
 struct Chunks {
@@ -81,37 +91,36 @@ struct Chunks {
 // One thread's place for products.
 class Multiplier {
  public:
-  using Results = float (*)[kProductRows];
-
   Multiplier(const Kernels& kernels, int columns, Scratch& own)
       : kernels_(kernels),
-        out_(own.take<float[kProductRows]>(kProductTokens)),
+        memory_(own.take<float>(kProductTokens * kProductRows)),
         scratch_(own.take<u8>(product_scratch(columns))) {}
 
   // Multiplies rows from `row` on by the input at input_row(i) for each i of the batch, with factor and bias.
   template <class InputRow>
   Results operator()(const Matrix& matrix, const Batch& batch, int row, int rows, const Inputs& inputs,
                      const InputRow& input_row, const u8* next) const {
+    const Results out{memory_, std::max(rows, kProductRows)};
     const void* pointers[kProductTokens];
     const bool as_spans = takes_spans(kernels_, matrix);
     for (int t = 0; t < batch.count; ++t) pointers[t] = inputs.row(input_row(batch.first + t), as_spans);
     kernels_.formats[matrix.type].multiply({matrix.row(row, batch.matrix), matrix.row_bytes, rows, matrix.columns,
-                                            pointers, batch.count, out_, next, scratch_});
+                                            pointers, batch.count, out, next, scratch_});
     if (matrix.factors) {
       for (int t = 0; t < batch.count; ++t) {
-        for (int i = 0; i < rows; ++i) out_[t][i] *= matrix.factors[batch.matrix];
+        for (int i = 0; i < rows; ++i) out[t][i] *= matrix.factors[batch.matrix];
       }
     }
     if (matrix.bias) {
       const float* bias = matrix.bias + static_cast<size_t>(batch.matrix) * matrix.rows + row;
-      for (int t = 0; t < batch.count; ++t) kernels_.add(out_[t], bias, 1, rows, out_[t]);
+      for (int t = 0; t < batch.count; ++t) kernels_.add(out[t], bias, 1, rows, out[t]);
     }
-    return out_;
+    return out;
   }
 
  private:
   const Kernels& kernels_;
-  Results out_;
+  float* memory_;
   void* scratch_;
 };
 

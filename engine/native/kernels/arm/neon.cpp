@@ -8,7 +8,6 @@
 namespace moebox {
 namespace {
 
-constexpr int kDotTokens = 4;
 constexpr int kPrefetchAhead = 2048;
 
 struct Sdot {
@@ -90,7 +89,7 @@ MOEBOX_INLINE Floats four_products(const Group* groups, const FourScales& w, con
 template <class F>
 void multiply_by_rows(const Product& p) {
   for (int row = 0; row < p.rows; ++row) {
-    Floats sums[kDotTokens] = {};
+    Floats sums[kFewTokens] = {};
     const u8* source = p.weights + row * p.row_bytes;
     for (int index = 0; index * kSpan < p.columns; ++index, source += kSpanBytes<F>) {
       MOEBOX_UNROLL for (int at = 0; at < kSpanBytes<F>; at += kCacheLine)
@@ -114,7 +113,7 @@ constexpr auto kByTiles = multiply_by_tiles<VectorTiles<QuadSums<Sdot, 4>, Scale
 struct Neon : Rounding {
   template <class F>
   static void multiply(const Product& p) {
-    if (p.tokens <= kDotTokens) return multiply_by_rows<F>(p);
+    if (p.tokens <= kFewTokens) return multiply_by_rows<F>(p);
     Group any;
     F::decode(p.weights, 0, any);
     const auto by_tiles = any.halves ? (any.mins ? kByTiles<2, true> : kByTiles<2, false>)

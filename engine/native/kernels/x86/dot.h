@@ -1,14 +1,12 @@
 // Products with a few tokens, as in decode: each row is read once, in the file's layout. Memory sets the pace.
 #pragma once
 
+#include "kernels/strips.h"
 #include "kernels/x86/bytes.h"
 #include "kernels/x86/unpack.h"
 
 namespace moebox {
 namespace {
-
-constexpr int kDotTokens = 4;
-constexpr size_t kPrefetchAhead = 3072;  // bytes; the hardware's prefetcher alone reaches about 80% of the bandwidth
 
 // Two groups, interleaved by eight codes. The products of the two vectors can then simply be added, which is the first
 // step of summing each half of each group, taken once for the weights rather than once for each token.
@@ -110,19 +108,27 @@ void multiply_by_rows(const Product& p) {
     }
   }
 
+  const Strips strips(p);
   const u8* const end = p.weights + p.rows * p.row_bytes;
-  for (int row = 0; row < p.rows; ++row) {
-    __m256 sums[Tokens] = {};
-    const u8* source = p.weights + row * p.row_bytes;
-    const ptrdiff_t past_end = source - end + kPrefetchAhead;
-    const ptrdiff_t ahead =
-        past_end + static_cast<ptrdiff_t>(p.row_bytes / 2) < 0 ? kPrefetchAhead : p.next + past_end - source;
-    for (size_t index = 0; index < spans; ++index, source += kSpanBytes<F>) {
-      MOEBOX_UNROLL for (int at = 0; at < kSpanBytes<F>; at += kCacheLine) __builtin_prefetch(source + ahead + at);
-      u8 spare[kSpanBytes<F>];
-      dot_span<Unpacked<F>>(whole_span<F>(source, end, spare), inputs, index, codes[index], sums);
+  for (int row = 0; row < strips.length; ++row) {
+    const int count = strips.with(row);
+    __m256 sums[kStrips][Tokens];
+    MOEBOX_UNROLL for (int i = 0; i < kStrips * Tokens; ++i) sums[i / Tokens][i % Tokens] = __m256{};
+    ptrdiff_t at = row * p.row_bytes;
+    for (size_t index = 0; index < spans; ++index, at += kSpanBytes<F>) {
+      const ptrdiff_t ahead = strips.ahead(at);
+      const u8* source = p.weights + at;
+      _Pragma("GCC unroll 1") for (int strip = 0; strip < count; ++strip, source += strips.bytes) {
+        MOEBOX_UNROLL for (int line = 0; line < kSpanBytes<F>; line += kCacheLine) {
+          __builtin_prefetch(source + ahead + line);
+        }
+        u8 spare[kSpanBytes<F>];
+        dot_span<Unpacked<F>>(whole_span<F>(source, end, spare), inputs, index, codes[index], sums[strip]);
+      }
     }
-    MOEBOX_UNROLL for (int t = 0; t < Tokens; ++t) p.out[t][row] = total(sums[t]);
+    for (int strip = 0; strip < count; ++strip) {
+      MOEBOX_UNROLL for (int t = 0; t < Tokens; ++t) p.out[t][strip * strips.length + row] = total(sums[strip][t]);
+    }
   }
 }
 

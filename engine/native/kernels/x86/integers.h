@@ -15,7 +15,7 @@ namespace {
 
 // A second pass over the rows costs less than transposing them into a tile, unless they are slow to unpack.
 template <class F>
-constexpr int kMostByRows = requires { F::kPointSize; } ? kDotTokens : 2 * kDotTokens;
+constexpr int kMostByRows = requires { F::kPointSize; } ? kFewTokens : 2 * kFewTokens;
 
 // Micro<U> is the micro-kernel for a format that unpacks as U.
 template <template <class> class Micro>
@@ -53,8 +53,8 @@ struct Integers {
   static void multiply(const Product& p) {
     if (p.tokens > kMostByRows<F>) return multiply_by_tiles<Micro<Unpacked<F>>>(p, unpack_span<F>, kSpanBytes<F>);
     for (Product some = p; some.tokens > 0;
-         some.tokens -= kDotTokens, some.inputs += kDotTokens, some.out += kDotTokens) {
-      with_count<kDotTokens>(some.tokens, [&](auto tokens) { multiply_by_rows<F, tokens.kValue>(some); });
+         some.tokens -= kFewTokens, some.inputs += kFewTokens, some.out.data = some.out[kFewTokens]) {
+      with_count<kFewTokens>(some.tokens, [&](auto tokens) { multiply_by_rows<F, tokens.kValue>(some); });
     }
   }
 };
