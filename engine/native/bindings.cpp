@@ -14,6 +14,7 @@
 #include "formats/tables.h"
 #include "handoff.h"
 #include "isas.h"
+#include "mapping_guard.h"
 #include "probe.h"
 #include "program.h"
 
@@ -106,6 +107,12 @@ void bind_kernels(nb::module_& m) {
 
 // An array that had to be converted would be a temporary, so none is: hence `noconvert`.
 void bind_operands(nb::module_& m) {
+  nb::class_<MappingGuard>(m, "MappingGuard")
+      .def(
+          "__init__",
+          [](MappingGuard* self, Array<const u8> mapped) { new (self) MappingGuard(mapped.data(), mapped.size()); },
+          "mapped"_a.noconvert(), nb::keep_alive<1, 2>())
+      .def_prop_ro("fault", &MappingGuard::fault);
   nb::class_<Buffer>(m, "Buffer")
       .def(
           "__init__",
