@@ -16,6 +16,7 @@ from engine.errors import MoeboxError
 from engine.modelfile.header import TensorInfo
 from engine.modelfile.metadata import DOWNLOAD_AGAIN
 from engine.modelfile.model import ModelFile
+from engine.modelfile.stamps import FileChanged, Stamp
 from engine.units import MIB
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
@@ -31,15 +32,18 @@ _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 class MappedWeights:
     def __init__(self, model: ModelFile) -> None:
         self._paths = model.paths
+        self._stamps = [Stamp.of(path) for path in model.paths]
         self._maps = [_map(path) for path in model.paths]
         if sum(map(len, self._maps)) != model.size_bytes:
             raise MoeboxError(f"{model.paths[0]} changed after its header was read", "start the model again")
 
     def require_whole(self) -> None:
-        """Reading past the end of a file that has shrunk since it was mapped would kill the process with SIGBUS."""
-        for path, mapped in zip(self._paths, self._maps, strict=True):
+        """What was read before this passes came from the files as they were mapped."""
+        for stamp, mapped in zip(self._stamps, self._maps, strict=True):
             if mapped.size() < len(mapped):
-                raise MoeboxError(f"{path} was cut short while it was in use", DOWNLOAD_AGAIN)
+                raise FileChanged(stamp.path, "was cut short")
+            if stamp.change() == "written over":
+                raise FileChanged(stamp.path, "was written over")
 
     def stored(self, tensor: TensorInfo) -> NDArray[np.uint8]:
         """The tensor's bytes, in its own shape but for the last dimension, which counts the bytes of a row."""

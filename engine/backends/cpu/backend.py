@@ -51,8 +51,9 @@ class CpuBackend:
         return self._program.barriers
 
     def run(self, segments: Sequence[Segment]) -> Logits:
-        self._weights.require_whole()
-        return self._logits[: self.run_stages(segments, 0, len(self.stages))]
+        outputs = self.run_stages(segments, 0, len(self.stages))
+        self._weights.require_whole()  # afterwards, since a file may change in mid-step
+        return self._logits[:outputs]
 
     def run_stages(self, segments: Sequence[Segment], first: int, end: int) -> int:
         """Runs part of a step, and returns the step's number of outputs."""

@@ -14,6 +14,9 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import numpy as np
+
+from engine.backends.cpu import _native
 from engine.backends.cpu.memory import Bytes, reserve
 from engine.backends.cpu.nodes import bind_here, threads_on
 from engine.graph.graph import Graph
@@ -22,6 +25,7 @@ from engine.graph.weights import Linear, Weight
 from engine.modelfile.header import TensorInfo
 from engine.modelfile.mapping import PIECE, READERS, MappedWeights, Progress
 from engine.modelfile.model import ModelFile
+from engine.modelfile.stamps import FileChanged
 from engine.planner.plan import HOST, Plan
 from engine.units import round_up
 
@@ -42,6 +46,7 @@ class _Read:
 class HostWeights(MappedWeights):
     def __init__(self, model: ModelFile, graph: Graph, plan: Plan) -> None:
         super().__init__(model)
+        self._guards = [_native.MappingGuard(np.frombuffer(mapped, np.uint8)) for mapped in self._maps]
         self._plan, self._nodes = plan, plan.nodes if plan.residence == "arenas" else ()
         # Each head has small matrices of its own, and one thread takes them whole.
         self._by_matrix = {each for op in graph.ops if isinstance(op, LatentAttention) for each in (op.key, op.value)}
@@ -49,6 +54,12 @@ class HostWeights(MappedWeights):
         self._held: dict[Weight, list[Bytes]] = {}
         if self._nodes:
             self._lay_out(_matrices(graph, plan))
+
+    def require_whole(self) -> None:
+        super().require_whole()
+        for path, guard in zip(self._paths, self._guards, strict=True):
+            if (offset := guard.fault) is not None:
+                raise FileChanged(path, f"could not be read from its disk at byte {offset:,}")
 
     def is_cut_by_matrix(self, weight: Weight) -> bool:
         return weight in self._by_matrix
