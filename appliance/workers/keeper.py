@@ -66,6 +66,7 @@ class Keeper:
         self._may_leave = False
         self.ready_at: float | None = None  # of the latest worker
         self._noted_in_vain: list[str] = []  # so that the tries of a long outage do not fill the log
+        self._awaited: Failure | None = None  # for the same reason
         # Promised here, before any keeper plans.
         self._adopted = survivor and (survivor, renew(home, model.path, model.name, survivor.plan))
 
@@ -158,9 +159,9 @@ class Keeper:
 
     def _wait_out(self, outage: Outage) -> None:
         failure = Failure(cause=outage.cause, remedy=f"{outage.remedy}. Moebox keeps trying meanwhile")
-        if failure != self.status.failure:
+        if failure != self._awaited:
             self.note(f"waiting: {outage}")
-        self.status = Status(state="failed", failure=failure)
+        self.status, self._awaited = Status(state="failed", failure=failure), failure
         if not self.stopping.is_set():
             self._woken.wait(self._patience.outage)
 
@@ -197,7 +198,7 @@ class Keeper:
                 self.note(note)
         self._noted_in_vain = notes
         worker = self._runtime.start(self.model, plan, self._log)
-        self._noted_in_vain = []
+        self._noted_in_vain, self._awaited = [], None
         return worker
 
     def _attend(self, worker: Worker, plan: Plan, promise: Promise | None, *, is_adopted: bool = False) -> None:
