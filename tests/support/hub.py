@@ -19,6 +19,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 PREFIX = "/mirror"  # as a mirror under a sub-path has
 LFS_SUFFIXES = (".gguf", ".safetensors")
 REPO = "([^/]+/[^/]+)"
+SIP_BYTES = 1 << 18  # a slow reply comes in parts of this size
 
 
 @dataclass(frozen=True)
@@ -172,12 +173,16 @@ class _Handler(BaseHTTPRequestHandler):
         return None
 
     def reply(self, status, body=b"", headers=None, sent=None):
-        time.sleep(self.server.delay + len(body) / self.server.bytes_a_second)
+        time.sleep(self.server.delay)
         self.send_response(status)
         for name, value in {"Content-Length": len(body), **(headers or {})}.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body[:sent])
+        body = body[:sent]
+        for start in range(0, len(body), SIP_BYTES):
+            sip = body[start : start + SIP_BYTES]
+            time.sleep(len(sip) / self.server.bytes_a_second)
+            self.wfile.write(sip)
 
 
 @functools.lru_cache(512)

@@ -1,0 +1,1 @@
+"""A real daemon under load and faults: `python -m benchmarks.soak`."""
