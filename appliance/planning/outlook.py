@@ -20,6 +20,7 @@ from engine.errors import MoeboxError
 from engine.families import build_graph
 from engine.graph.graph import Graph
 from engine.modelfile.model import ModelFile, open_model
+from engine.modelfile.shards import named_shards
 from engine.planner.machine import Machine, Profile
 from engine.planner.plan import Plan
 from engine.planner.planner import Promised, plan_model
@@ -100,8 +101,8 @@ def look(home: Home, host: Detect | None, *, probe: bool = False) -> Outlook:
 
 
 def subject_of(model: StoredModel) -> Subject:
-    stat = model.path.stat()
-    return Subject(model.name, *_opened(model.path, stat.st_ino, stat.st_ctime_ns), model.settings)
+    stamps = tuple(map(_stamp, named_shards(model.path)))
+    return Subject(model.name, *_opened(model.path, stamps), model.settings)
 
 
 def preview(
@@ -145,9 +146,8 @@ def reserve(
             remember_cards(outlook.machine, home)
         with contextlib.suppress(OSError):
             promise = promises.make(name, model.paths[0], plan) if plan.fits else None
-            os.truncate(
-                home.cores_file, choose_threads(outlook.machine, None).best
-            )  # a byte for each, to take turns by
+            cores = choose_threads(outlook.machine, None).best
+            os.truncate(home.cores_file, cores)  # a byte for each, to take turns by
     try:
         yield Reserved(model, graph, plan, promise)
     finally:
@@ -169,9 +169,17 @@ def vram_was_taken(plan: Plan) -> bool:
     return any((mib := free.get(gpu.uuid)) is not None and mib < gpu.used_mib for gpu in plan.gpus)
 
 
+def _stamp(path: Path) -> tuple[int, ...]:
+    try:
+        stat = path.stat()
+    except OSError:  # opening the model says what is wrong
+        return ()
+    return stat.st_ino, stat.st_size, stat.st_ctime_ns
+
+
 @functools.lru_cache(maxsize=8)
-def _opened(path: Path, *_stamp: int) -> tuple[Path, Graph]:
-    """A header takes longer to read than a plan does to make."""
+def _opened(path: Path, _stamps: object) -> tuple[Path, Graph]:
+    """A header takes longer to read than a plan does to make, so it is kept until a shard changes."""
     model = open_model(path)
     return model.paths[0], build_graph(model)
 

@@ -26,10 +26,12 @@ class Offer:
 class OfferService:
     def __init__(self, store: Store, supervisor: Supervisor) -> None:
         self._store, self._supervisor = store, supervisor
-        self._contexts: dict[object, tuple[int | None, float]] = {}  # each with when it lapses
+        self._contexts: dict[str, tuple[StoredModel, int | None, float]] = {}  # for what, and when each lapses
 
     def all(self) -> list[Offer]:
-        return [offer for model in self._store.models() if (offer := self._offer(model))]
+        models = self._store.models()
+        self._contexts = {model.name: kept for model in models if (kept := self._contexts.get(model.name))}
+        return [offer for model in models if (offer := self._offer(model))]
 
     def get(self, name: str) -> Offer:
         model = find(self._store, name)
@@ -44,13 +46,12 @@ class OfferService:
 
     def _context(self, model: StoredModel) -> int | None:
         """With the machine to itself. It is kept, since that takes a header and a plan."""
-        key = model.path, model.size_bytes, model.settings
-        context, lapses = self._contexts.get(key, (None, -math.inf))
-        if time.monotonic() > lapses:
+        planned, context, lapses = self._contexts.get(model.name, (None, None, -math.inf))
+        if planned != model or time.monotonic() > lapses:
             try:
                 plan = self._supervisor.alone(subject_of(model))
                 context = plan.context if plan.fits else None
-            except (MoeboxError, OSError):
+            except MoeboxError:
                 context = None
-            self._contexts[key] = context, math.inf if context else time.monotonic() + REFUSED_SECONDS
+            self._contexts[model.name] = model, context, math.inf if context else time.monotonic() + REFUSED_SECONDS
         return context

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from pydantic import Field
 
-from appliance.planning.sharing import Subject
-from appliance.services.headers import Headers, Opened
+from appliance.planning.outlook import subject_of
 from appliance.services.lookup import find
 from appliance.settings.templates import check_template
 from appliance.store import Store, StoredModel
@@ -48,19 +47,17 @@ class PlanView(Plan):
 class PlanService:
     def __init__(self, store: Store, supervisor: Supervisor) -> None:
         self._store, self._supervisor = store, supervisor
-        self._headers = Headers()
 
     def current(self, name: str) -> PlanView:
         """The plan that the model runs with, or else the one that it would get now, which may not fit."""
         model = find(self._store, name)
-        opened, running = self._headers.open(model.path), self._supervisor.status(model.name).plan
-        return self._view(model, opened, model.settings, running) if running else self.preview(name, model.settings)
+        running = self._supervisor.status(model.name).plan
+        return self._view(model, model.settings, running) if running else self.preview(name, model.settings)
 
     def preview(self, name: str, settings: Settings) -> PlanView:
         """The plan that the model would get with these settings, which may not fit. Nothing is saved."""
         model = find(self._store, name)
-        opened = self._headers.open(model.path)
-        view = self._view(model, opened, settings, self._plan(model, opened, settings))
+        view = self._view(model, settings, self._plan(model, settings))
         if view.refusal or ONLY_ON_REQUEST in view.warnings:
             return view
         reloads = tuple(self._supervisor.reloaded_by([replace(model, settings=settings, should_run=True)]))
@@ -68,13 +65,13 @@ class PlanService:
         return view.model_copy(update={"reloads": reloads, "warnings": (*view.warnings, *warnings)})
 
     def require_fit(self, model: StoredModel, settings: Settings) -> None:
-        self._plan(model, self._headers.open(model.path), settings).require_fit()
+        self._plan(model, settings).require_fit()
 
-    def _plan(self, model: StoredModel, opened: Opened, settings: Settings) -> Plan:
+    def _plan(self, model: StoredModel, settings: Settings) -> Plan:
         """Beside the models that are set to run; or if only a request can start it, in their place."""
         if settings.chat_template and settings.chat_template != model.settings.chat_template:
             check_template(settings.chat_template)
-        subject = Subject(model.name, opened.file.paths[0], opened.graph, settings)
+        subject = subject_of(replace(model, settings=settings))
         plan = self._supervisor.preview(subject)
         if plan.refusal and (instead := self._supervisor.preview(subject, on_request=True)).fits:
             if model.policy.on_demand and not model.should_run:
@@ -84,8 +81,8 @@ class PlanService:
             return plan.model_copy(update={"refusal": Refusal(cause=cause, remedy=remedy)})
         return plan
 
-    def _view(self, model: StoredModel, opened: Opened, settings: Settings, plan: Plan) -> PlanView:
-        graph, status = opened.graph, self._supervisor.status(model.name)
+    def _view(self, model: StoredModel, settings: Settings, plan: Plan) -> PlanView:
+        graph, status = subject_of(model).graph, self._supervisor.status(model.name)
         machine, running = self._supervisor.machine(), status.plan if status.state == "ready" else None
         return PlanView(
             **dict(plan),

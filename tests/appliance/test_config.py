@@ -123,6 +123,13 @@ def test_what_leaves_the_file_is_undone_and_the_rest_is_left_alone(services, rea
     assert [bool(services.keys.identify(key)) for key in keys] == [False, True, True]
 
 
+def test_starting_a_model_whose_file_has_gone_gets_its_line(services, read, tmp_path):
+    services.config.apply(read())
+    (tmp_path / "tiny.gguf").unlink()
+    with pytest.raises(MoeboxError, match=r"line 8: .*tiny\.gguf"):
+        services.config.apply(read(FILE.replace("start: false", "start: true")))
+
+
 def test_keys_can_change_places_and_keep_their_counts(services, read):
     text = "keys: [{name: a, env: %s}, {name: b, env: %s}]"
     services.config.apply(read(text % ("MY_KEY", "MY_ADMIN")))
