@@ -23,7 +23,8 @@ class Applied(Declaration):
                 raise self.refusal(f"{field} of {name}")
 
     def refusal(self, what: str) -> Conflict:
-        return Conflict(f"{what} is set by {self.file}", "change it there, and run `moebox apply` on that file")
+        remedy = "change it there and run `moebox apply` on that file, or free it with `moebox apply --release`"
+        return Conflict(f"{what} is set by {self.file}", remedy)
 
 
 def read_applied(home: Home) -> Applied:

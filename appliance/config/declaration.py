@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from appliance.home import RuntimeChoice
 from appliance.key_rules import digest_of
 from appliance.settings.policy import parse_policy
 from engine.errors import MoeboxError
@@ -14,7 +15,6 @@ from engine.settings import Settings
 MAX_ENTRIES = 1000
 ADMIN = "admin"
 
-RuntimeChoice = Literal["auto", "docker", "process"]
 KeyScope = Literal["admin", "inference", "metrics"]
 
 

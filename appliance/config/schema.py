@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
-from appliance.config.declaration import KeyScope, RuntimeChoice
+from appliance.config.declaration import KeyScope
+from appliance.home import RuntimeChoice
 from appliance.settings.daemon import VARIABLES
 from appliance.settings.policy import Policy
 from engine.settings import Settings

@@ -60,7 +60,9 @@ class ModelService:
         with self._naming:
             taken = by_name(self._store.models())
             for alias in map(check_name, policy.aliases):
-                if alias == model.name or taken.get(alias, model).name != model.name:
+                if alias == model.name:
+                    raise Conflict(f"{alias} is the model's own name", "leave it out of the aliases")
+                if taken.get(alias, model).name != model.name:
                     raise Conflict(f"{alias} already names {taken[alias].name}", "choose another alias")
             self._store.set_policy(model.name, policy)
         self._supervisor.reconcile()

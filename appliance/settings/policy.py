@@ -10,17 +10,26 @@ from engine.errors import MoeboxError
 
 MAX_ALIASES = 32
 MAX_IDLE_SECONDS = 365 * 86400
-UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+SPAN = r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?) ?"
+
+
+def format_time(seconds: int) -> str:
+    """In the largest unit that says it exactly."""
+    return next(f"{seconds // size}{unit}" for unit, size in UNIT_SECONDS.items() if seconds % size == 0)
 
 
 def _seconds(value: object) -> object:
     if not isinstance(value, str | bool):
         return value
-    if value == "never":
+    if (text := str(value).strip().lower()) == "never":
         return None
-    if not (found := re.fullmatch(r"([0-9]{1,9}) ?([smhd]?)", str(value).strip())):
+    spans = f"{text}s" if text.isdecimal() else text
+    is_time = re.fullmatch(f"(?:{SPAN}){{1,4}}", spans)
+    seconds = is_time and round(sum(float(count) * UNIT_SECONDS[unit[0]] for count, unit in re.findall(SPAN, spans)))
+    if not seconds:  # 0 is "never" to some programs, and "at once" to others
         raise ValueError("it should be a time such as 90s, 15m or 2h, or never")
-    return int(found[1]) * UNIT_SECONDS[found[2]]
+    return seconds
 
 
 class Policy(BaseModel):
