@@ -45,7 +45,7 @@ def read_catalog() -> tuple[Entry, ...]:
 
 
 def rank_catalog(machine: Machine, profile: Profile, promised: Promised) -> list[CatalogModel]:
-    """First those that are good here, in the catalog's order; then the others that fit, the fastest first."""
+    """First those that are fast here at good quality, in the catalog's order; then those that are one, or neither."""
     host = describe_host(machine, profile, Settings(), promised.host)
     cards = choose_cards(machine, profile, Settings(), promised.gpus).cards
     judged = [(entry, _suited_quant(entry, host, cards)) for entry in read_catalog()]
@@ -53,9 +53,9 @@ def rank_catalog(machine: Machine, profile: Profile, promised: Promised) -> list
     def rank(pair: tuple[Entry, QuantView]) -> tuple[int, float]:
         quant = pair[1]
         if quant.decode_tps is None:
-            return 2, quant.size_bytes
-        is_good = quant.decode_tps >= MIN_TPS and (quant.bits_per_weight or 0) >= GOOD_BITS
-        return (0, 0) if is_good else (1, -quant.decode_tps)
+            return 3, quant.size_bytes
+        is_fast, is_fine = quant.decode_tps >= MIN_TPS, (quant.bits_per_weight or 0) >= GOOD_BITS
+        return (0, 0) if is_fast and is_fine else (1 if is_fast or is_fine else 2, -quant.decode_tps)
 
     return [_view(*pair) for pair in sorted(judged, key=rank)]
 

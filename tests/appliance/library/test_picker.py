@@ -18,6 +18,7 @@ from engine.errors import MoeboxError
 from engine.families import FAMILIES
 from engine.modelfile.header import FIRST_READ
 from engine.modelfile.model import open_model
+from engine.planner.machine import Limits
 from engine.planner.planner import NOTHING
 from engine.settings import Settings
 from tests.support import headers
@@ -195,6 +196,16 @@ def test_the_catalog_is_ranked_for_the_machine_with_no_network(restart, hub):
     small, large = (restart(machine).catalog() for machine in (host, lambda: described("xeon8468-l40s")))
     assert [entry.starter for entry in small if entry.fits] == [True, True] and small[0].fits
     assert large[0].fits and large[0].parameters > 100e9 and not hub.seen
+
+
+def test_a_model_that_is_slow_and_coarse_here_is_not_the_best_for_being_a_little_faster(restart):
+    machine = described("container-no-gpu")
+    node = replace(machine.nodes[0], memory_mib=24_000, available_mib=23_000, read_gbps=10)
+    catalog = restart(lambda: replace(machine, nodes=(node,), limits=Limits())).catalog()
+    fitting = [entry for entry in catalog if entry.fits and not entry.starter]
+    bits = [8 * entry.download_bytes / entry.parameters for entry in fitting]
+    assert max(entry.decode_tps for entry in fitting) < 10 and min(bits) < 4
+    assert bits == sorted(bits, key=lambda each: each < 4)
 
 
 def test_the_catalog_marks_what_has_been_pulled(library, pull, hub, weights):
