@@ -44,8 +44,8 @@ def choose_gpus(machine: Machine, files: Mapping[str, GpuFile]) -> GpuChoice:
             )
         )
         verdict = (
-            f"the {used[gpu]} profile, for compute capability {gpu.compute_capability}. It computes in "
-            f"{file.half_type}, keeps {file.reserve_mib} MiB in reserve, and reads {card.memory_gbps:,.0f} GB/s{source}"
+            f"the {used[gpu]} profile, for compute capability {gpu.compute_capability}. "
+            f"It keeps {file.reserve_mib} MiB in reserve, and reads {card.memory_gbps:,.0f} GB/s{source}"
         )
         verdicts.append((gpu.name, verdict))
     reasons = [

@@ -18,6 +18,7 @@ from engine.planner.machine import Cpu, Gpu, Limits, Node, parse_cpu_list
 from engine.planner.threads import choose_threads
 from engine.units import GIB, MIB
 from tests.support.daemon import MOEBOX
+from tests.support.shapes import QWEN3, plan_on, shape_graph
 
 X86 = "processor\t: 0\nmodel name\t: AMD  Ryzen 7\nflags\t\t: sse2 fma f16c avx2\nvmx flags\t: ept\n\n"
 ARM = "processor\t: 0\nFeatures\t: fp asimd asimddp {}\nCPU implementer\t: 0x41\nCPU part\t: {}\n\n"
@@ -233,6 +234,20 @@ def test_a_memory_limit_counts_other_use_and_not_page_cache(detect, files, limit
     machine = detect(files)
     assert machine.limits == Limits(memory_mib=limit_mib)
     assert machine.nodes[0].available_mib == available_gib * 1024
+
+
+@pytest.mark.parametrize(
+    "cgroup",
+    [
+        lambda cache_gib: cgroup_v1("/", v1_memory(32 * GIB, 32 * GIB, 1, cache_gib)),
+        lambda cache_gib: cgroup_v2("/", v2_memory(".", 32 * GIB, 1, cache_gib)),
+    ],
+    ids=["v1", "v2"],
+)
+def test_the_page_cache_that_a_load_leaves_does_not_change_the_next_plan(detect, cgroup):
+    """The model is 17 GiB."""
+    cold, *warm = (plan_on(detect(cgroup(cache_gib)), shape_graph(QWEN3)) for cache_gib in (0, 21, 31))
+    assert cold.fits and warm == [cold, cold]
 
 
 def test_a_memory_limit_is_shared_between_nodes(detect):
