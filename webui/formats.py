@@ -6,7 +6,9 @@ from collections.abc import Callable
 
 from markupsafe import Markup, escape
 
+from appliance.settings.policy import format_time
 from engine.units import MIB, format_bytes, format_rate
+from webui.edits import mark
 
 COMMAND_OR_FLAG = re.compile(r"`([^`]+)`|(?<!\S)(--[a-z][a-z-]*)")
 
@@ -34,5 +36,7 @@ FILTERS: dict[str, Callable[..., str]] = {
     "grouped": "{:,}".format,
     "short_count": short_count,
     "moment": lambda seconds: time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(seconds)),
+    "duration": format_time,
     "sentence": sentence,
+    "mark": mark,
 }

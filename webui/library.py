@@ -3,6 +3,7 @@
 from flask import Blueprint, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
+from engine.errors import MoeboxError
 from webui.context import models_in_use_first, services
 from webui.replies import go_to, stay_on
 
@@ -13,10 +14,7 @@ blueprint = Blueprint("library", __name__)
 
 @blueprint.get("/models")
 def shelves() -> str:
-    library, free = services().library, services().machine.use().disk_free_bytes
-    return render_template(
-        "library/page.html", catalog=library.catalog(), disk_free_bytes=free, scan=library.scanned(), **_holdings()
-    )
+    return render_template("library/page.html", scan=services().library.scanned(), **_catalog(), **_holdings())
 
 
 @blueprint.get("/partials/library")
@@ -46,6 +44,14 @@ def steer(job_id: str, verb: str) -> ResponseReturnValue:
     jobs = services().jobs
     {"pause": jobs.pause, "resume": jobs.resume, "cancel": jobs.cancel}[verb](job_id)
     return stay_on(url_for(".shelves"))
+
+
+def _catalog() -> dict[str, object]:
+    """Every error page leads here, so this one must open whatever is wrong with a profile or a disk."""
+    try:
+        return {"catalog": services().library.catalog(), "disk_free_bytes": services().machine.use().disk_free_bytes}
+    except MoeboxError as error:
+        return {"catalog": [], "unranked": error}
 
 
 def _holdings() -> dict[str, object]:

@@ -1,10 +1,10 @@
 """The daemon's log and each model's: live, filtered and downloadable."""
 
 from flask import Blueprint, Response, render_template, request
-from werkzeug.utils import secure_filename
 
 from appliance.services.logs import ENTRY, EVERYTHING, LEVELS, LogFilter
 from webui.context import models_in_use_first, services
+from webui.replies import attachment
 
 SHOWN_LINES = 1000
 
@@ -24,9 +24,7 @@ def lines() -> str:
 @blueprint.get("/logs/download")
 def download() -> Response:
     name = _source()
-    file = secure_filename(f"moebox {name or 'daemon'}.log")
-    headers = {"Content-Disposition": f'attachment; filename="{file}"'}
-    return Response(services().logs.read(name, _filter()), mimetype="text/plain", headers=headers)
+    return attachment(f"moebox {name or 'daemon'}.log", services().logs.read(name, _filter()))
 
 
 def numbered_lines(name: str | None, wanted: LogFilter = EVERYTHING) -> list[tuple[int, str | None, str]]:

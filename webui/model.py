@@ -1,5 +1,7 @@
 """A model's own page. A name may hold slashes, so it ends every path."""
 
+from functools import partial
+
 from flask import Blueprint, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
@@ -8,7 +10,7 @@ from appliance.views import ModelView
 from engine.errors import MoeboxError
 from webui.context import services
 from webui.logs import numbered_lines
-from webui.model_form import fields_of, read_form, read_policy
+from webui.model_form import fields_of, read_form, read_policy, was_changed_elsewhere
 from webui.replies import go_to, stay_on
 
 LAST_LINES = 12  # of the log, under a failure
@@ -23,7 +25,7 @@ def page(name: str) -> str:
         return render_template("model/performance.html", job=services().benchmarks.latest(name), **_status(model))
     if tab == "connect":
         return render_template("model/connect.html", **_status(model))
-    machine = services().machine.describe().machine
+    machine = services().machine.hardware()
     return render_template(
         "model/plan.html", groups=fields_of(model.settings, machine), **_forms(model), **_status(model)
     )
@@ -38,13 +40,19 @@ def status(name: str) -> str:
 def plan(name: str) -> str:
     """The plan for the form as it stands. Planning can take seconds, so the page does not wait for it."""
     model, plans, changed = services().models.get(name), services().plans, True
+    preview = partial(
+        render_template,
+        "model/_preview.html",
+        model=model,
+        outdated=was_changed_elsewhere(request.form, model.settings),
+    )
     try:
         settings = read_form(request.form, model.settings)
         changed = settings != model.settings
         made = plans.preview(name, settings) if changed else plans.current(name)
     except MoeboxError as error:
-        return render_template("model/_preview.html", model=model, changed=changed, refusal=error)
-    return render_template("model/_preview.html", model=model, changed=changed, refusal=made.refusal, plan=made)
+        return preview(changed=changed, refusal=error)
+    return preview(changed=changed, refusal=made.refusal, plan=made)
 
 
 @blueprint.post("/models/<path:name>")

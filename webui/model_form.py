@@ -10,6 +10,7 @@ from appliance.settings.policy import Policy, parse_policy
 from engine.planner.machine import Machine
 from engine.settings import Settings, flag_name, parse_settings
 from engine.units import GIB, parse_size
+from webui.edits import edited, is_outdated, plain_lines
 
 Group = Literal["budget", "engine", "replies", "files"]
 
@@ -63,14 +64,18 @@ def fields_of(settings: Settings, machine: Machine) -> dict[Group, list[Field]]:
 def read_form(form: Mapping[str, str], stored: Settings) -> Settings:
     """A field that is absent, or as it was shown, keeps its stored value to the byte."""
     values = stored.model_dump()
-    for name in values.keys() & form.keys():
-        typed = _text(form[name])
-        if typed != _text(values[name]):
-            values[name] = (typed if name in GROUPS["files"] else typed.strip()) if typed.strip() else None
+    for name, typed in edited(form).items():
+        if name in values:
+            values[name] = (plain_lines(typed) if name in GROUPS["files"] else typed.strip()) if typed.strip() else None
     return parse_settings(values)
 
 
+def was_changed_elsewhere(form: Mapping[str, str], stored: Settings) -> bool:
+    return is_outdated(form, {name: _text(value) for name, value in stored})
+
+
 def read_policy(form: Mapping[str, str], stored: Policy) -> Policy:
+    form = edited(form)
     typed: dict[str, object] = {name: form[name].strip() or None for name in Policy.model_fields if name in form}
     if "aliases" in form:
         typed["aliases"] = form["aliases"].replace(",", " ").replace("，", " ").split()  # noqa: RUF001 (as Chinese has it)
@@ -80,7 +85,7 @@ def read_policy(form: Mapping[str, str], stored: Policy) -> Policy:
 def _text(value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
-    return "" if value is None else str(value).replace("\r\n", "\n")  # a browser changes a text area's line ends
+    return "" if value is None else str(value)
 
 
 @functools.cache

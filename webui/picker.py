@@ -1,6 +1,7 @@
-"""Finding a model on a hub, and choosing which of its quants to download. One box takes words or an address."""
+"""Finding a model on a hub, and choosing which of its quants to download. One box takes words, an address or a path."""
 
-from flask import Blueprint, render_template, request
+from flask import Blueprint, redirect, render_template, request, url_for
+from flask.typing import ResponseReturnValue
 
 from appliance.library.refs import MIN_TPS, HubName, is_ref
 from engine.errors import MoeboxError
@@ -12,7 +13,9 @@ blueprint = Blueprint("picker", __name__)
 
 
 @blueprint.get("/find")
-def page() -> str:
+def page() -> ResponseReturnValue:
+    if _query().startswith(("/", "~")):
+        return redirect(url_for("console.library.shelves", add=1, path=_query()))
     if is_ref(_query()):
         return render_template("library/repo.html", speeds=SPEEDS, **_repo(refresh="refresh" in request.args))
     return render_template("library/search.html", query=_query())

@@ -1,13 +1,20 @@
 """How the console answers a press or a refusal. htmx posts the forms, and each also works as a plain one."""
 
-from flask import redirect, render_template, request, url_for
+from flask import Response, abort, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import HTTPException
+from werkzeug.utils import secure_filename
 
 from appliance.access import wants_page
 from appliance.errors import NotFound, Unauthorized, status_of
 from appliance.web.problems import answer_http_error
 from engine.errors import MoeboxError
+
+
+def turn_away_programs() -> None:
+    """A client whose base URL lacks /v1 asks for /models and /chat/completions, which are pages here."""
+    if request.is_json or request.accept_mimetypes.best == "application/json":
+        abort(404)
 
 
 def go_to(address: str) -> ResponseReturnValue:
@@ -17,6 +24,11 @@ def go_to(address: str) -> ResponseReturnValue:
 def stay_on(address: str) -> ResponseReturnValue:
     """Has the page refresh what it polls, which keeps the reader's place."""
     return ("", 204, {"HX-Trigger": "changed"}) if _from_htmx() else redirect(address, 303)
+
+
+def attachment(name: str, text: str) -> Response:
+    headers = {"Content-Disposition": f'attachment; filename="{secure_filename(name)}"'}
+    return Response(text, mimetype="text/plain", headers=headers)
 
 
 def error_page(error: MoeboxError) -> ResponseReturnValue:

@@ -1,13 +1,14 @@
 """The Settings page: keys, the daemon's own settings, and how the console looks in this browser."""
 
-from flask import Blueprint, render_template, request, url_for
+from flask import Blueprint, Response, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
 from appliance.access import log_in
 from appliance.services.keys import NamedScope
 from appliance.settings.daemon import DaemonSettings
 from webui.context import services
-from webui.replies import stay_on
+from webui.edits import edited
+from webui.replies import attachment, stay_on
 
 blueprint = Blueprint("settings", __name__)
 
@@ -25,9 +26,14 @@ def page() -> str:
 @blueprint.post("/settings")
 def save() -> str:
     services().settings.change(
-        {name: text for name, text in request.form.items() if name in DaemonSettings.model_fields}
+        {name: text for name, text in edited(request.form).items() if name in DaemonSettings.model_fields}
     )
     return render_template("settings/_daemon.html", saved=True, **_daemon())
+
+
+@blueprint.get("/settings/export")
+def export() -> Response:
+    return attachment("moebox.yaml", services().config.export())
 
 
 @blueprint.get("/partials/keys")

@@ -10,6 +10,7 @@ from appliance.home import Home
 from appliance.views import MachineView, View
 from appliance.workers.supervisor import Supervisor
 from engine.errors import MoeboxError
+from engine.planner.machine import Machine
 
 
 class MachineUse(View):
@@ -22,8 +23,11 @@ class MachineService:
     def __init__(self, home: Home, supervisor: Supervisor) -> None:
         self._home, self._supervisor, self._meter = home, supervisor, HostMeter()
 
+    def hardware(self) -> Machine:
+        return self._supervisor.machine()
+
     def describe(self) -> MachineView:
-        machine = self._supervisor.machine()
+        machine = self.hardware()
         return MachineView(
             machine=machine,
             profile=choose_profile(machine, self._home),

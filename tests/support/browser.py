@@ -62,7 +62,8 @@ class Console:
 
     def start_and_chat(self):
         self.button("Start and chat").click()
-        self.wait_for(self.button("Send", disabled=False))
+        self.page.get_by_label("Message").or_(self.page.get_by_role("alert")).first.wait_for()
+        self.wait_for_state("Ready")
 
     def set_sampling(self, temperature="", max_tokens=""):
         self.button("Options").click()

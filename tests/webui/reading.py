@@ -9,6 +9,7 @@ from tests.support.daemon import wait_for
 MARKUP = "<img src=x onerror=alert(1)>"
 NAME = "team/tiny:f32"
 MODEL = f"/models/{NAME}"
+INPUT = r'name="(\w+)"[^<>]* value="([^"]*)"'
 HTMX = {"HX-Request": "true"}
 
 
@@ -23,10 +24,16 @@ def words(response):
 
 def press(client, page, label, headers=None, **typed):
     """Sends the first form on a page whose button starts with `label`."""
+    action, fields = open_form(client, page, label)
+    return post(client, action, fields | typed, headers)
+
+
+def open_form(client, page, label):
+    """Where it posts, and the values of its inputs."""
     forms = re.findall(r'<form[^>]* action="([^"]*)"(.*?)</form>', client.get(page).text, re.DOTALL)
     action, form = next(each for each in forms if re.search(f"<button[^>]*>(<svg.*</svg>)?{label}", each[1]))
-    fields = {name: html.unescape(value) for name, value in re.findall(r'name="(\w+)" value="([^"]*)"', form)}
-    return post(client, urljoin(page, html.unescape(action)), fields | typed, headers)
+    fields = {name: html.unescape(value) for name, value in re.findall(INPUT, form)}
+    return urljoin(page, html.unescape(action)), fields
 
 
 def post(client, address, fields, headers=None):

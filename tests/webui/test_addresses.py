@@ -43,11 +43,11 @@ def test_the_console_works_by_any_address_and_outlives_a_restart(tmp_path):
         with running_daemon(tmp_path / "home", port=port):
             notice.wait_for(state="hidden")
             console.set_sampling(max_tokens=2)
-            console.button("Start").click()
-            page.locator("#state:not([data-state=stopped])").wait_for()
-            page.get_by_label("Message").press("Enter")  # it is sent once the model has loaded
+            assert page.get_by_text("A message loads it.").is_visible()
+            page.get_by_label("Message").press("Enter")
             console.wait_for(page.get_by_role("article").get_by_text("2 tokens"))
             assert page.get_by_role("article").first.inner_text() == "half typed"
+            the_back_button_leaves_the_chat_with_its_own_model(console)
             the_admin_key_is_replaced(console, daemon)
             page.close()
         assert all(re.search("net::ERR_|Failed to fetch", error) for error in console.errors)
@@ -70,6 +70,16 @@ def the_theme_and_language_are_kept(console):
     page.get_by_role("link", name="机器").click()
     page.get_by_role("heading", name="NUMA 节点 0").wait_for()
     assert page.locator("html").get_attribute("data-theme") == "dark"
+
+
+def the_back_button_leaves_the_chat_with_its_own_model(console):
+    page = console.page
+    console.add_model(str(tiny_gguf("llama")), "other")
+    console.go_to("Chat")
+    with page.expect_navigation():
+        page.get_by_label("Model", exact=True).select_option(label="other")
+    page.go_back()
+    assert page.locator("#switch option:checked").text_content() == "team/tiny"
 
 
 def the_admin_key_is_replaced(console, daemon):

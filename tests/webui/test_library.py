@@ -2,11 +2,12 @@
 
 import re
 import shutil
+from urllib.parse import urljoin
 
 from tests.support.daemon import wait_for
 from tests.support.models import tiny_checkpoint, tiny_gguf
 from tests.support.needs import GRANITE
-from tests.webui.reading import HTMX, MARKUP, NAME, finish, press, words
+from tests.webui.reading import HTMX, MARKUP, NAME, finish, open_form, press, words
 
 
 def test_one_click_on_the_first_page_pulls_granite_which_can_be_paused_and_discarded(owner, services, hub):
@@ -48,7 +49,7 @@ def test_discarding_a_failed_pull_keeps_a_model_of_its_name(owner, services, mod
     for name in (NAME, "other"):
         for _ in range(2):
             assert finish(services, services.library.pull(str(model_file), name)).state == "failed"
-        assert "Failed" not in words(press(owner, "/models", "Discard"))
+        assert "Failed" not in words(press(owner, "/models", "Dismiss"))
     assert [model.name for model in services.models.all()] == [NAME]
     assert [job.state for job in services.jobs.all()] == ["done"]
 
@@ -98,3 +99,17 @@ def test_a_hub_that_refuses_is_explained_beside_a_link_to_the_mirror_setting(own
     wait_for(lambda: "Set a mirror" in words(owner.get("/find?q=team/absent")))
     hub.api_faults = [403] * 9
     assert "Set a mirror" in words(owner.get("/partials/hits?q=tiny"))
+
+
+def test_a_mistyped_path_is_dismissed_with_no_talk_of_deleting(owner, services, tmp_path):
+    assert finish(services, services.library.pull(str(tmp_path / "typo.gguf"))).state == "failed"
+    assert "is deleted" not in words(owner.get("/partials/library"))
+    assert "No models yet" in words(press(owner, "/models", "Dismiss"))
+
+
+def test_a_path_in_the_search_box_is_offered_to_add_or_scan(owner, services, model_file):
+    def found(path):
+        return urljoin("/find", owner.get("/find", query_string={"q": str(path)}).location)
+
+    assert open_form(owner, found(model_file), "Add")[1]["ref"] == str(model_file)
+    assert open_form(owner, found(model_file.parent), "Scan")[1]["folder"] == str(model_file.parent)

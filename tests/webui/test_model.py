@@ -10,7 +10,8 @@ from appliance.views import Failure, Progress, Status
 from appliance.workers.supervisor import Supervisor
 from engine.settings import Settings
 from tests.support.shapes import described
-from tests.webui.reading import HTMX, MARKUP, MODEL, NAME, post, press, words
+from tests.webui.reading import HTMX, MARKUP, MODEL, NAME, open_form, post, press, words
+from webui.edits import mark
 from webui.model_form import fields_of, read_form
 
 PREVIEW = f"/partials/plan/{NAME}"
@@ -43,6 +44,9 @@ def test_a_change_is_previewed_and_saved_only_when_applied(owner, services, mode
         ({"ram_limit": "1MiB"}, "Does not fit"),
         ({"context": MARKUP}, "Context cannot be"),
         ({"rules": "- a: ["}, "YAML"),
+        ({"chat_template": "chatml"}, "no message would reach the model"),
+        ({"chat_template": "/data/qwen.jinja"}, "not its name or its path"),
+        ({"chat_template": '{\n  "chat_template": "{{ messages }}"\n}'}, "is JSON"),
     ],
 )
 def test_a_change_that_cannot_work_is_explained_and_cannot_be_applied(owner, services, model_file, typed, said):
@@ -58,10 +62,27 @@ def test_the_form_has_every_setting_and_sends_each_back_unchanged():
     )
     fields = [field for group in fields_of(stored, described("desktop-2080")).values() for field in group]
     assert sorted(field.name for field in fields) == sorted(Settings.model_fields)
-    assert read_form({field.name: field.text.replace("\n", "\r\n") for field in fields}, stored) == stored
+    sent = {field.name: re.sub(r"\r?\n", "\r\n", field.text) for field in fields}
+    assert read_form(sent | {f"drawn_{field.name}": mark(field.text) for field in fields}, stored) == stored
     assert read_form({"speculate": "", "rules": "a\r\n"}, stored) == stored.model_copy(
         update={"speculate": None, "rules": "a\n"}
     )
+
+
+def test_a_tab_left_open_saves_only_what_was_typed_in_it(owner, services, model_file):
+    services.models.set_settings(NAME, Settings(top_k=5, threads=1))
+    (_, tuning), (address, policy) = (open_form(owner, MODEL, label) for label in ("Clear", "Save"))
+    assert "changed elsewhere" not in words(post(owner, PREVIEW, tuning, HTMX))
+    services.models.set_settings(NAME, Settings(top_k=7, threads=1, context=512))
+    services.models.set_policy(NAME, Policy(idle_unload=60))
+
+    preview = words(post(owner, PREVIEW, tuning, HTMX))
+    assert "changed elsewhere" in preview and "Apply" not in preview
+    post(owner, MODEL, tuning | {"threads": "", "top_p": "0.5"})
+    post(owner, address, policy | {"on_demand": "true", "aliases": "small"})
+    model = services.models.get(NAME)
+    assert model.settings == Settings(top_k=7, context=512, top_p=0.5)
+    assert model.policy == Policy(idle_unload=60, aliases=("small",))
 
 
 def test_without_a_gpu_its_settings_are_shown_only_if_set():
@@ -75,6 +96,8 @@ def test_a_policy_is_saved_or_explained(owner, services, model_file):
     assert "such as 90s" in words(press(owner, MODEL, "Save", idle_unload="soon"))
     assert services.models.get(NAME).policy == Policy(on_demand=False, idle_unload=900, aliases=("a", "b"))
     assert "also called a, b" in words(owner.get(MODEL))
+    assert open_form(owner, MODEL, "Save")[1]["idle_unload"] == "15m"
+    assert "own name" in words(press(owner, MODEL, "Save", aliases=NAME))
     press(owner, MODEL, "Save", idle_unload="", aliases="")
     assert services.models.get(NAME).policy == Policy(on_demand=False)
 
@@ -110,6 +133,18 @@ def test_news_of_a_worker_is_wherever_its_model_is(owner, model_file, monkeypatc
             assert shown in words(owner.get(page))
 
 
+@pytest.mark.parametrize(
+    ("state", "on_demand", "answers"),
+    [("stopped", True, True), ("stopped", False, False), ("loading", False, True), ("failed", True, False)],
+)
+def test_a_message_can_be_sent_if_it_will_be_answered(
+    owner, services, model_file, monkeypatch, state, on_demand, answers
+):
+    services.models.set_policy(NAME, Policy(on_demand=on_demand))
+    monkeypatch.setattr(Supervisor, "status", lambda self, name: Status(state=state))
+    assert ('data-answers="true"' in owner.get(f"/chat/{NAME}").text) == answers
+
+
 def test_a_model_whose_file_is_gone_says_so_and_can_be_removed(owner, model_file):
     model_file.unlink()
     assert model_file.name in re.search(r'role="alert".*?</div>', post(owner, PREVIEW, {}, HTMX).text)[0]
@@ -120,3 +155,11 @@ def test_a_model_whose_file_is_gone_says_so_and_can_be_removed(owner, model_file
     assert owner.get(MODEL).status_code == 404
     assert owner.get(f"/partials/status/{NAME}", headers=HTMX).headers["HX-Redirect"] == "/models"
     assert "Nothing to chat with yet" in words(owner.get("/chat"))
+
+
+def test_a_mistake_in_a_profile_is_shown_in_the_plans_place_and_the_page_still_works(owner, home, model_file):
+    (home.profiles / "cpu").mkdir(parents=True)
+    (home.profiles / "cpu/avx2.yaml").write_text("read_eficiency: 0.8")
+    for page in (post(owner, PREVIEW, {}, HTMX), owner.get("/models")):
+        assert "Did you mean read_efficiency?" in words(page)
+    assert "No models yet" in words(press(owner, MODEL, "Remove"))

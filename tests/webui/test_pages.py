@@ -4,8 +4,9 @@ import html
 import re
 from urllib.parse import urljoin
 
+from appliance.config.file import read_config
 from appliance.workers.logs import Log
-from tests.webui.reading import HTMX, MARKUP, MODEL, NAME, post, press, words
+from tests.webui.reading import HTMX, MARKUP, MODEL, NAME, open_form, post, press, words
 
 PAGES = (
     "/",
@@ -102,3 +103,27 @@ def test_saving_the_settings_again_keeps_a_token_that_is_never_shown(owner, serv
     assert services.settings.current.modelscope_token == "ms-secret"
     assert services.settings.current.allowed_hosts == ("a.example", "b.example")
     assert "Write it like http://proxy" in words(post(owner, "/settings", {"hub_proxy": "nonsense"}, HTMX))
+
+
+def test_settings_left_open_do_not_clear_a_token_that_was_saved_since(owner, services):
+    address, fields = open_form(owner, "/settings", "Save")
+    services.settings.change({"modelscope_token": "ms-secret"})
+    post(owner, address, fields | {"allowed_hosts": "llm.example"}, HTMX)
+    now = services.settings.current
+    assert (now.modelscope_token, now.allowed_hosts) == ("ms-secret", ("llm.example",))
+
+
+def test_the_export_is_a_file_that_changes_nothing(owner, services, model_file, tmp_path):
+    link = re.search(r'href="([^"]*)" download>Export', owner.get("/settings").text)[1]
+    (file := tmp_path / "moebox.yaml").write_bytes(owner.get(urljoin("/settings", link)).data)
+    declared = read_config(file)
+    assert declared.models[0].source == str(model_file) and services.config.check(declared).changes == ()
+
+
+def test_a_client_whose_base_url_lacks_v1_gets_no_page(visitor, services):
+    headers = {"Authorization": f"Bearer {services.keys.admin_key()}", "Accept": "application/json"}
+    answers = (
+        visitor.get("/models", headers=headers),
+        visitor.post("/chat/completions", json={}, headers=headers | {"Accept": "*/*"}),
+    )
+    assert {(each.status_code, each.mimetype) for each in answers} == {(404, "application/problem+json")}

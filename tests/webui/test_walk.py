@@ -46,6 +46,7 @@ def test_from_the_first_login_to_a_chat_a_budget_a_failure_and_a_revoked_key(tmp
         console.start_and_chat()
         a_reply_can_be_stopped(console)
         markdown_is_drawn_safely_under_folded_thinking(console)
+        a_double_click_on_send_does_not_press_stop(console)
         the_conversation_is_sent_whole_and_kept_as_text(console)
         a_refused_message_returns_to_the_composer(console)
 
@@ -114,6 +115,14 @@ def markdown_is_drawn_safely_under_folded_thinking(console):
     page.get_by_text("Thinking", exact=True).click()
     assert page.get_by_text("Hmm.").is_visible()
     console.audit()
+    console.button("New chat").click()
+
+
+def a_double_click_on_send_does_not_press_stop(console):
+    console.set_sampling(temperature=0, max_tokens=8)
+    console.page.get_by_label("Message").fill("Count to twenty.")
+    console.button("Send").dblclick()
+    assert "first token in" in console.last_reply()[1]
     console.button("New chat").click()
 
 

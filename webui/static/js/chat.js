@@ -15,9 +15,7 @@ const saved = JSON.parse(sessionStorage.getItem(storageKey)) ?? { turns: [], dra
 let turns = saved.turns; // each is {role, content, reasoning, note}
 let streaming = null; // the AbortController of the reply that is arriving
 let answered = Promise.resolve();
-let sendWhenReady = false; // a message was sent while the model was loading
 
-const workerState = () => document.getElementById("state").dataset.state;
 const chosen = () => Object.fromEntries(new FormData(options));
 
 function save() {
@@ -34,12 +32,11 @@ function report(text) {
 }
 
 function refreshControls() {
-  send.disabled = workerState() !== "ready";
+  send.disabled = document.getElementById("state").dataset.answers !== "true";
   send.hidden = streaming !== null;
   stop.hidden = streaming === null;
   // A screen reader waits for the whole reply, and does not read it again at every token.
   transcript.ariaBusy = String(streaming !== null);
-  if (sendWhenReady && !send.disabled) composer.requestSubmit();
 }
 
 function draw(turn) {
@@ -148,7 +145,6 @@ composer.addEventListener("submit", (event) => {
   event.preventDefault();
   message.focus();
   const content = message.value;
-  sendWhenReady = workerState() === "loading";
   if (!content.trim() || send.disabled || streaming) return;
   message.value = "";
   // A question that got no answer goes back to the composer, so that the roles keep alternating.
@@ -189,10 +185,7 @@ document.getElementById("new-chat").addEventListener("click", async () => {
 });
 document.getElementById("switch").addEventListener("change", (event) => location.assign(event.target.value));
 document.addEventListener("htmx:after:swap", refreshControls);
-message.addEventListener("input", () => {
-  sendWhenReady = false;
-  save();
-});
+message.addEventListener("input", save);
 options.addEventListener("input", save);
 
 for (const [name, value] of Object.entries(saved.options ?? {})) options.elements[name].value = value;

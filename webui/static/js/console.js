@@ -38,6 +38,17 @@ setInterval(async () => {
 }, 3000);
 addEventListener("pageshow", (event) => event.persisted && location.reload());
 
+// By the second click of a double click, Send has become Stop, or Pause has become Resume.
+document.addEventListener(
+  "click",
+  (event) => {
+    if (event.detail < 2 || !event.target.closest("button")) return;
+    event.preventDefault();
+    event.stopPropagation();
+  },
+  { capture: true },
+);
+
 const presses = {
   copy: (button) => copy(button, button.dataset.copy || button.closest(".code").querySelector("pre").textContent),
   dismiss: () => toast.replaceChildren(),
