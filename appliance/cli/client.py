@@ -42,7 +42,8 @@ class Client:
     def from_environment(cls) -> "Client":
         home = Home.from_environment()
         key, own_url = key_from_environment(), read_line(home.address_file)
-        url = os.environ.get("MOEBOX_URL", "").strip().rstrip("/") or own_url
+        # The address that `moebox start` prints for OpenAI clients is the one that people have at hand.
+        url = os.environ.get("MOEBOX_URL", "").strip().rstrip("/").removesuffix("/v1") or own_url
         if not url and not key:
             raise NoDaemon(f"no daemon is running on {home.path}")
         url = url or f"http://{DEFAULT_HOST}:{DEFAULT_PORT}"

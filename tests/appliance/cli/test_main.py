@@ -86,6 +86,10 @@ def test_an_address_that_is_none_is_named(tmp_path, url):
     )
 
 
+def test_the_address_for_openai_clients_serves_as_the_daemons(fake_daemon):
+    assert call_cli(fake_daemon.env | {"MOEBOX_URL": f"{fake_daemon.url}/v1/"}, "ls").stdout.startswith("NAME")
+
+
 def test_an_empty_pipe_does_not_clear_a_token(fake_daemon, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO())
     assert "stdin gave no text" in only_message(fake_daemon.call("config", "modelscope_token=-"))
@@ -116,7 +120,7 @@ def test_a_working_folder_that_was_removed(tmp_path):
 
 def test_a_locale_that_lacks_the_letters_of_a_path(tmp_path):
     (tmp_path / "模型.yaml").write_text("models: []")
-    done = run_cli(environment(tmp_path, PYTHONIOENCODING="latin-1"), "apply", "--check", "模型.yaml", cwd=tmp_path)
+    done = run_cli(environment(tmp_path, PYTHONIOENCODING="latin-1:surrogateescape"), "apply", "--check", "模型.yaml", cwd=tmp_path)
     assert done.returncode == 0 and "\\u6a21\\u578b.yaml has no mistake" in done.stdout, done.stderr
 
 
