@@ -5,7 +5,6 @@
 #include <immintrin.h>
 #include <simde/x86/avx512/abs.h>
 #include <simde/x86/avx512/add.h>
-#include <simde/x86/avx512/blend.h>
 #include <simde/x86/avx512/cast.h>
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/extract.h>
@@ -95,7 +94,6 @@ thread_local Tiles tiles;
 
 #undef _mm512_cvtps_ph
 #undef _mm512_extracti64x4_epi64
-#undef _mm256_mask_blend_epi8
 #undef _mm256_dpbusd_epi32
 #undef _tile_zero
 #undef _tile_loadd
@@ -104,7 +102,6 @@ thread_local Tiles tiles;
 
 #define _mm256_dpbusd_avx_epi32 emulated<simde_mm256_dpbusd_epi32>
 #define _mm256_dpbusd_epi32 emulated<simde_mm256_dpbusd_epi32>
-#define _mm256_mask_blend_epi8 emulated<simde_mm256_mask_blend_epi8>
 #define _mm256_movm_epi8 emulated<simde_mm256_movm_epi8>
 #define _mm512_abs_epi8 emulated<simde_mm512_abs_epi8>
 #define _mm512_add_epi16 emulated<simde_mm512_add_epi16>

@@ -51,15 +51,17 @@ struct SplitIndices {
 };
 
 // Four bytes hold seven signs each. The eighth makes the number of negatives even.
-MOEBOX_INLINE u32 with_eighth_signs(u32 sevens) {
-  u32 parity = sevens ^ sevens << 4;
+template <class Word>
+MOEBOX_INLINE Word with_eighth_signs(Word sevens) {
+  Word parity = sevens ^ sevens << 4;
   parity ^= parity << 2;
   return sevens | ((parity ^ parity << 1) & 0x80808080);
 }
 
 // The same from 28 consecutive bits.
-MOEBOX_INLINE u32 packed_signs(u32 bits) {
-  const u32 halves = (bits & 0x3fff) | (bits << 2 & 0x3fff0000);
+template <class Word>
+MOEBOX_INLINE Word packed_signs(Word bits) {
+  const Word halves = (bits & 0x3fff) | (bits << 2 & 0x3fff0000);
   return with_eighth_signs((halves & 0x007f007f) | (halves << 1 & 0x7f007f00));
 }
 
@@ -112,7 +114,7 @@ struct IQ2_XS : GridFormat<IQ2_XS, Format<17, 256, 74>, 8, 2, 43> {
   static MOEBOX_INLINE u32 signs(const u8* block, int group) {
     u64 sevens = read<u64>(block + 2 + 8 * group) >> 9 & 0x007f007f007f007f;
     sevens |= sevens >> 8;
-    return with_eighth_signs((sevens & 0xffff) | (sevens >> 16 & 0xffff0000));
+    return with_eighth_signs<u32>((sevens & 0xffff) | (sevens >> 16 & 0xffff0000));
   }
   static MOEBOX_INLINE int index(const u8* block, int group, int k) {
     return read<u16>(block + 2 + 8 * group + 2 * k) & 511;
@@ -127,7 +129,8 @@ struct IQ2_S : GridFormat<IQ2_S, Format<22, 256, 82>, 8, 2, 43> {
   static MOEBOX_INLINE int level(const u8* block, int group, int half) {
     return read<u8>(block + kLevelsAt + group) >> 4 * half & 15;
   }
-  static MOEBOX_INLINE u32 signs(const u8* block, int group) { return read<u32>(block + 34 + 4 * group); }
+  static constexpr int kSignsAt = 34;
+  static MOEBOX_INLINE u32 signs(const u8* block, int group) { return read<u32>(block + kSignsAt + 4 * group); }
   static constexpr SplitIndices index{2, 66, 1, 2, 2, 4};
   static MOEBOX_INLINE auto grid() { return tables.iq2_s; }
 };
@@ -145,7 +148,8 @@ struct IQ3_XXS : GridFormat<IQ3_XXS, Format<18, 256, 98>, 4, 1, 62> {
 struct IQ3_S : GridFormat<IQ3_S, Format<21, 256, 110>, 4, 1, 15> {
   static MOEBOX_INLINE float unit(const u8* block) { return read_half(block); }
   static MOEBOX_INLINE int level(const u8* block, int group, int) { return read<u32>(block + 106) >> 4 * group & 15; }
-  static MOEBOX_INLINE u32 signs(const u8* block, int group) { return read<u32>(block + 74 + 4 * group); }
+  static constexpr int kSignsAt = 74;
+  static MOEBOX_INLINE u32 signs(const u8* block, int group) { return read<u32>(block + kSignsAt + 4 * group); }
   static constexpr SplitIndices index{2, 66, 1, 1, 1, 8};
   static MOEBOX_INLINE auto grid() { return tables.iq3_s; }
 };

@@ -135,6 +135,9 @@ MOEBOX_INLINE float float_from_half(u32 bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<u16>(bits)));
   return value;
+#elif defined(__F16C__)
+  using Halves = short __attribute__((vector_size(16)));
+  return __builtin_ia32_vcvtph2ps(Halves{static_cast<short>(bits)})[0];
 #else
   const u32 magnitude = bits & 0x7fff;
   const float value = magnitude < 0x0400   ? static_cast<float>(magnitude) * 0x1p-24f

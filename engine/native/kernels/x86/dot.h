@@ -67,9 +67,8 @@ MOEBOX_INLINE Sum<U, 4> four_dots(const Pair (&weights)[2], const Pair* inputs) 
 }
 
 template <class U, int Tokens>
-MOEBOX_INLINE void dot_span(const u8* span, const Span* const (&inputs)[Tokens], size_t index, const Pair (*codes)[4],
-                            __m256 (&sums)[Tokens]) {
-  const typename U::Source source(span);
+MOEBOX_INLINE void dot_span(const u8* span, const typename U::Source& source, const Span* const (&inputs)[Tokens],
+                            size_t index, const Pair (*codes)[4], __m256 (&sums)[Tokens]) {
   Sum<U, 4> dots[Tokens][2];
   MOEBOX_UNROLL for (int side = 0; side < 2; ++side) {
     const Pair weights[2] = {weight_pair<U>(source, 2 * side), weight_pair<U>(source, 2 * side + 1)};
@@ -95,6 +94,7 @@ MOEBOX_INLINE void dot_span(const u8* span, const Span* const (&inputs)[Tokens],
 
 template <class F, int Tokens>
 void multiply_by_rows(const Product& p) {
+  using U = Unpacked<F>;
   const size_t spans = (p.columns + kSpan - 1) / kSpan;
   const auto codes = static_cast<Pair(*)[Tokens][4]>(p.scratch);
   const Span* inputs[Tokens];
@@ -118,12 +118,25 @@ void multiply_by_rows(const Product& p) {
     for (size_t index = 0; index < spans; ++index, at += kSpanBytes<F>) {
       const ptrdiff_t ahead = strips.ahead(at);
       const u8* source = p.weights + at;
+      // Where a block takes opening, all strips' are opened first, so that no look-up waits for its index.
+      typename U::Source opened[kStrips];
+      constexpr bool kOpens = requires { opened->open(source); };
+      if constexpr (kOpens) {
+        _Pragma("GCC unroll 1") for (int strip = 0; strip < count; ++strip) {
+          opened[strip].open(source + strip * strips.bytes);
+        }
+      }
       _Pragma("GCC unroll 1") for (int strip = 0; strip < count; ++strip, source += strips.bytes) {
         MOEBOX_UNROLL for (int line = 0; line < kSpanBytes<F>; line += kCacheLine) {
           __builtin_prefetch(source + ahead + line);
         }
-        u8 spare[kSpanBytes<F>];
-        dot_span<Unpacked<F>>(whole_span<F>(source, end, spare), inputs, index, codes[index], sums[strip]);
+        if constexpr (kOpens) {
+          dot_span<U>(source, opened[strip], inputs, index, codes[index], sums[strip]);
+        } else {
+          u8 spare[kSpanBytes<F>];
+          const u8* span = whole_span<F>(source, end, spare);
+          dot_span<U>(span, span, inputs, index, codes[index], sums[strip]);
+        }
       }
     }
     for (int strip = 0; strip < count; ++strip) {

@@ -52,16 +52,20 @@ MOEBOX_INLINE __m256i nibbles(const u8* source) {
   return _mm256_srlv_epi64(twice, _mm256_setr_epi64x(0, 0, 4, 4)) & all_bytes(15);
 }
 
+MOEBOX_INLINE __m256i own_bits() { return _mm256_set1_epi64x(0x8040201008040201); }
+
+// Gives each bit of the bytes a, b, c and d a byte, in which it keeps its place. Both halves of `bits` are the same.
+MOEBOX_INLINE __m256i spread_to_bytes(__m256i bits, int a, int b, int c, int d) {
+  constexpr long long kOnes = 0x0101010101010101;
+  return _mm256_shuffle_epi8(bits, _mm256_setr_epi64x(a * kOnes, b * kOnes, c * kOnes, d * kOnes)) & own_bits();
+}
+
 // Byte i is all ones where bit i is set.
 MOEBOX_INLINE __m256i bits_to_bytes(u32 bits) {
 #ifdef MOEBOX_AVX512
   return _mm256_movm_epi8(bits);
 #else
-  constexpr long long kOnes = 0x0101010101010101;
-  const __m256i own = _mm256_set1_epi64x(0x8040201008040201);
-  const __m256i spread =
-      _mm256_shuffle_epi8(_mm256_set1_epi32(bits), _mm256_setr_epi64x(0, kOnes, 2 * kOnes, 3 * kOnes));
-  return _mm256_cmpeq_epi8(spread & own, own);
+  return _mm256_cmpeq_epi8(spread_to_bytes(_mm256_set1_epi32(bits), 0, 1, 2, 3), own_bits());
 #endif
 }
 
