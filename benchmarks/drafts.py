@@ -2,7 +2,8 @@
 
     python -m benchmarks.drafts MODEL.gguf
 
-One loaded model writes each reply with drafts and without, in turns. The model needs a chat template.
+One loaded model writes each reply twice at once, with drafts and without. The two take turns step by step, so that the
+machine's drift falls on both. The model needs a chat template.
 """
 
 import argparse
@@ -10,12 +11,15 @@ import contextlib
 import inspect
 import statistics
 import textwrap
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from appliance.cli.local import plan_here
 from engine.backends.choice import load_backend
+from engine.backends.step import Backend, Logits, Segment
 from engine.scheduler.generator import Generator
-from engine.scheduler.job import Job
 from engine.scheduler.request import Request
 from engine.scheduler.sampler import Sampling
 from engine.settings import Settings
@@ -29,11 +33,43 @@ TASKS = {
 }
 
 
-def reply(generator: Generator, request: Request) -> Job:
-    job = generator.submit(request)
-    while generator.step():
-        pass
-    return job
+@dataclass(frozen=True)
+class Shifted:
+    """A backend whose pages begin further on in each pool."""
+
+    backend: Backend
+    offsets: Sequence[int]
+
+    def run(self, segments: Sequence[Segment]) -> Logits:
+        return self.backend.run([replace(each, pages=self._shift(each.pages)) for each in segments])
+
+    def _shift(self, tables: Sequence[Sequence[int]]) -> list[list[int]]:
+        pairs = zip(tables, self.offsets, strict=True)
+        return [[page + offset * (page >= 0) for page in table] for table, offset in pairs]
+
+
+class Writer:
+    """One reply, and the time of its steps after the prompt."""
+
+    def __init__(self, generator: Generator, request: Request) -> None:
+        self._generator, self.job, self._seconds = generator, generator.submit(request), 0.0
+        while not self.job.reply and generator.step():
+            pass
+
+    def step(self) -> None:
+        began = time.perf_counter()
+        self._generator.step()
+        self._seconds += time.perf_counter() - began
+
+    @property
+    def rate(self) -> float:
+        return (len(self.job.reply) - 1) / self._seconds
+
+
+def race(writers: Sequence[Writer]) -> None:
+    """Whichever is behind goes next, until one has ended."""
+    while not any(writer.job.outcome for writer in writers):
+        min(writers, key=lambda writer: len(writer.job.tokens)).step()
 
 
 def main() -> None:
@@ -45,22 +81,26 @@ def main() -> None:
 
     settings = Settings(context=2048)
     model, graph, plan = plan_here(options.model, settings)
-    backend, tokenizer = load_backend(model, graph, plan, settings), Tokenizer(model.metadata)
+    doubled = plan.model_copy(update={"cache_pages": tuple(2 * pages for pages in plan.cache_pages)})
+    backend, tokenizer = load_backend(model, graph, doubled, settings), Tokenizer(model.metadata)
+    sides = [
+        (Shifted(backend, [0] * len(plan.cache_pages)), plan.model_copy(update={"draft_tokens": 0})),
+        (Shifted(backend, plan.cache_pages), plan),
+    ]
     print(f"Up to {plan.draft_tokens} drafts a step, each planned to cost {plan.draft_cost:.0%} of one.")
     for name, (text, temperature) in TASKS.items():
         with contextlib.closing(ChatTemplate(model.metadata, None)) as template:
             prompt = tokenizer.encode(template.render([{"role": "user", "content": text}]), add_special=False)
-        jobs: dict[int, list[Job]] = {0: [], plan.draft_tokens: []}
-        for index in range(options.rounds):
-            for drafts in sorted(jobs, reverse=bool(index % 2)):
-                generator = Generator(backend, plan.model_copy(update={"draft_tokens": drafts}), tokenizer.end_tokens)
-                jobs[drafts].append(reply(generator, Request(prompt, options.tokens, Sampling(temperature))))
-        plain, drafted = ([job.outcome.decode_tps for job in each if job.outcome] for each in jobs.values())
+        request, rounds = Request(prompt, options.tokens, Sampling(temperature)), []
+        for _ in range(options.rounds):
+            rounds.append([Writer(Generator(*side, tokenizer.end_tokens), request) for side in sides])
+            race(rounds[-1])
+        plain, drafted = ([writer.rate for writer in each] for each in zip(*rounds, strict=True))
         ratios = [fast / slow for fast, slow in zip(drafted, plain, strict=True)]
-        tried = jobs[plan.draft_tokens]
+        tried = [writers[1].job for writers in rounds]
         print(
             f"{name}: {statistics.median(plain):.1f} tokens/s without drafts, {statistics.median(drafted):.1f} with, "
-            f"{statistics.median(ratios):.2f} times ({min(ratios):.2f} to {max(ratios):.2f}). "
+            f"{statistics.median(ratios):.3f} times ({min(ratios):.3f} to {max(ratios):.3f}). "
             f"In {sum(len(job.reply) for job in tried)} tokens, "
             f"{sum(job.accepted for job in tried)} of {sum(job.drafted for job in tried)} drafts were right."
         )
