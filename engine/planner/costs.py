@@ -14,11 +14,12 @@ from engine.graph.ops import Attention, Convolution, DeltaRule, Embed, Experts, 
 # Billions of weights a second that one AVX2 core decodes and multiplies by one token, from its own cache.
 # Types that look their values up in a grid are bound by this, and not by memory.
 USUAL_PACE = 24.0
-SLOW_PACES = {
+PACES = {
     GGMLQuantizationType[name]: pace
     for name, pace in {
-        "F32": 8.5, "F16": 15.5, "BF16": 15.5, "Q5_0": 17.5, "Q5_1": 16.0, "IQ1_S": 9.5, "IQ1_M": 8.0,
-        "IQ2_XXS": 9.0, "IQ2_XS": 8.0, "IQ2_S": 10.0, "IQ3_XXS": 7.0, "IQ3_S": 7.5, "TQ1_0": 18.0, "NVFP4": 18.0,
+        "F32": 10.0, "F16": 19.0, "BF16": 16.5, "Q4_0": 27.0, "Q5_0": 17.5, "Q5_1": 15.0, "Q2_K": 27.0, "Q3_K": 20.0,
+        "Q4_K": 28.0, "Q6_K": 22.0, "IQ1_S": 15.5, "IQ1_M": 12.0, "IQ2_XXS": 11.5, "IQ2_XS": 11.0, "IQ2_S": 11.0,
+        "IQ3_XXS": 9.0, "IQ3_S": 9.5, "IQ4_NL": 20.0, "IQ4_XS": 20.0, "TQ1_0": 18.0, "TQ2_0": 36.0, "NVFP4": 17.5,
     }.items()
 }  # fmt: skip
 
@@ -85,7 +86,7 @@ def _cost(op: Op, block: int | None, in_routed_layer: bool) -> OpCost:
         tensors={weight.tensor.name: weight.tensor.nbytes for weight in weights},
         read_bytes=sum(weight.nbytes for weight in read),
         weights=sum(count for _, count in counts),
-        core_seconds=sum(count / SLOW_PACES.get(kind, USUAL_PACE) for kind, count in counts) / 1e9,
+        core_seconds=sum(count / PACES.get(kind, USUAL_PACE) for kind, count in counts) / 1e9,
         experts=op.count if isinstance(op, Experts) else 0,
         token_share=op.active / op.count if isinstance(op, Experts) else 1.0,
         beside_experts=in_routed_layer and type(op) is FeedForward,
