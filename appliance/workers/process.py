@@ -13,7 +13,7 @@ from appliance.hardware.detect import Detect
 from appliance.home import Home
 from appliance.store import StoredModel
 from appliance.workers.logs import MAX_LINE_BYTES, Log
-from appliance.workers.runtime import Exit, Survivor
+from appliance.workers.runtime import NO_THREAD_CACHES, Exit, Survivor
 from engine.errors import MoeboxError
 from engine.planner.plan import Plan
 from engine.server.spec import WorkerSpec
@@ -62,7 +62,9 @@ class ProcessWorker:
         except OSError as error:
             self._tidy()
             raise DiskFault.of("write a worker's plan in the data folder", error) from error
-        self._child = start_child(module, str(self._spec_file), "--exit-with-stdin", MOEBOX_KERNEL_CACHE=str(kernels))
+        tunables = ":".join(filter(None, (NO_THREAD_CACHES, os.environ.get("GLIBC_TUNABLES"))))
+        variables = {"MOEBOX_KERNEL_CACHE": str(kernels), "GLIBC_TUNABLES": tunables}
+        self._child = start_child(module, str(self._spec_file), "--exit-with-stdin", **variables)
         self._copier = threading.Thread(target=self._copy_output, args=(log,), name=f"log {spec.name}", daemon=True)
         self._copier.start()
 

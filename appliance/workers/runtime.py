@@ -9,6 +9,10 @@ from appliance.store import StoredModel
 from appliance.workers.logs import Log
 from engine.planner.plan import Plan
 
+# glibc lets each thread keep up to 240 kB of freed blocks. Requests go round all of a worker's 70 or more threads, so
+# it would grow for thousands of them. This can be set only before a process starts.
+NO_THREAD_CACHES = "glibc.malloc.tcache_count=0"
+
 
 @dataclass(frozen=True)
 class Exit:
