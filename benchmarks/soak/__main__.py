@@ -6,6 +6,7 @@ Exits with 1 if it finds anything wrong, and then keeps the data folder. Its mod
 import argparse
 import contextlib
 import shutil
+import signal
 import sys
 import tempfile
 from importlib import import_module
@@ -32,6 +33,7 @@ def main() -> None:
     )
     parser.add_argument("--image", help="a Moebox image on that engine (default: one built from this checkout)")
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it ends what it has started
     files = {name: models.tiny_gguf(family) for name, family in FAMILIES.items()}
     folder, findings = Path(tempfile.mkdtemp(prefix="moebox-soak-")).resolve(), Findings()
     print(f"seed {options.seed}, {options.minutes:g} minutes, {options.runtime} runtime, in {folder}", flush=True)
