@@ -10,7 +10,7 @@ from typing import Any
 from engine.errors import MoeboxError
 from engine.graph.caches import FULL, RECURRENT, Cache, CacheGroup, Recurrence
 from engine.graph.graph import Graph
-from engine.graph.ops import Add, Buffer, Embed, Gather, Matmul, Norm, Op, Select
+from engine.graph.ops import Add, Attention, Buffer, Embed, Gather, Matmul, Norm, Op, Select
 from engine.graph.weights import Linear, Weight
 from engine.modelfile.metadata import DOWNLOAD_AGAIN
 from engine.modelfile.model import ModelFile
@@ -156,13 +156,16 @@ class Builder:
         return count
 
     def _narrow_to_outputs(self) -> Iterator[tuple[Op, int | None]]:
-        """After the last op that keeps a cache no token sees another, so only rows with wanted logits go on."""
-        keeps = [bool(op.fields_of(Cache)) or bool(op.fields_of(Recurrence)) for op, _ in self._ops]
-        split = len(keeps) - keeps[::-1].index(True)
+        """Once every cache has been filled no token needs another's row, so only rows with wanted logits go on."""
+        fillers: dict[Cache | Recurrence, int] = {}
+        for index, (op, _) in enumerate(self._ops):
+            for kept in (*op.fields_of(Cache).values(), *op.fields_of(Recurrence).values()):
+                fillers.setdefault(kept, index)
+        split = 1 + max(fillers.values())
         yield from self._ops[:split]
         narrowed: dict[Buffer, Buffer] = {}
         for op, layer in self._ops[split:]:
-            inputs = op.fields_of(Buffer)
+            inputs = {"q": op.q} if isinstance(op, Attention) else op.fields_of(Buffer)
             for x in inputs.values():
                 if x not in narrowed:
                     narrowed[x] = Buffer(next(self._ids), x.width, per_output=True)

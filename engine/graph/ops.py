@@ -117,7 +117,10 @@ class Rope(Op):
 
 @dataclass(frozen=True)
 class Attention(Op):
-    """Caches `k` and `v`, then attends causally. Consecutive query heads share a cached head."""
+    """Caches `k` and `v`, then attends causally. Consecutive query heads share a cached head.
+
+    `k` and `v` have a row for every token, even where `q` has only those whose logits are wanted.
+    """
 
     q: Buffer
     k: Buffer

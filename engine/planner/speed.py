@@ -148,7 +148,7 @@ class _Step:
             return 0.0, 0.0
         seen = min(cost.window, self._depth + self._tokens / 2)
         position_ops = cost.decode_position_ops if self._decodes else cost.prefill_position_ops
-        return seen * cache_bytes(cost.cache, self._layout.sizing.cache_type), self._tokens * seen * position_ops
+        return seen * cache_bytes(cost.cache, self._layout.sizing.cache_type), self._rows(cost) * seen * position_ops
 
     def _rows(self, cost: OpCost) -> int:
         return 1 if cost.per_output and not self._decodes else self._tokens

@@ -26,6 +26,14 @@ def test_the_last_layers_experts_run_only_for_wanted_logits():
     assert graph.logits.per_output
 
 
+def test_layers_that_share_an_earlier_ones_cache_run_only_for_wanted_logits():
+    graph = build_graph(open_model(tiny_gguf("gemma4_text+small")))
+    attending, filled = [op for op in graph.ops if isinstance(op, ops.Attention)], len(graph.caches)
+    assert [op.out.per_output for op in attending] == [False] * filled + [True] * (len(attending) - filled)
+    assert len(attending) > filled
+    assert not any(op.k.per_output or op.v.per_output for op in attending)
+
+
 @pytest.mark.parametrize(
     ("keys", "tensors", "message"),
     [

@@ -82,9 +82,10 @@ def rope(op: ops.Rope, state: State) -> Tensor:
 @compute.register
 def attention(op: ops.Attention, state: State) -> Tensor:
     cache, results = op.cache, []
-    for segment, rows in state.spans():
+    counts = [segment.outputs if op.q.per_output else len(segment.tokens) for segment in state.segments]
+    for (segment, rows), queries in zip(state.spans(), state[op.q].split(counts), strict=True):
         history = state.remember(cache, segment, torch.cat([state[op.k][rows], state[op.v][rows]], 1))
-        q = state[op.q][rows].unflatten(1, (-1, cache.key_size))
+        q = queries.unflatten(1, (-1, cache.key_size))
         k, v = (
             part.unflatten(1, (cache.heads, -1)).repeat_interleave(q.shape[1] // cache.heads, 1)
             for part in history.split([op.k.width, op.v.width], 1)

@@ -8,7 +8,8 @@ import pytest
 from engine.backends.cuda import recency
 from engine.backends.reference.backend import ReferenceBackend
 from engine.backends.step import Segment
-from engine.graph.ops import Experts
+from engine.graph.ops import Attention, Experts
+from engine.measure.sequence import feed
 from engine.planner.machine import Node
 from engine.planner.plan import HOST
 from engine.units import MIB
@@ -106,7 +107,19 @@ def test_any_placement_that_rules_can_make(placed):
     check(planned(tiny_gguf("glm4_moe"), (256, 256), rules=rules(*placed), **EXACT))
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "qwen3_5_moe_text"])
+def test_a_card_whose_layers_only_share_a_cache_fills_its_copy_in_steps_with_no_output():
+    placed = rules((r"layers\.[23]\.", "cuda:1"))
+    case = model, graph, plan, _ = planned(tiny_gguf("gemma4_text+small"), (256, 256), rules=placed, **EXACT)
+    seats = zip(graph.ops, plan.op_devices, strict=True)
+    assert {op.out.per_output for op, device in seats if device == "cuda:1" and isinstance(op, Attention)} == {True}
+    tokens = random_tokens(99)
+    *_, expected = feed(ReferenceBackend(model, graph, plan), plan, tokens, outputs=2)
+    with loaded(*case) as backend:
+        *_, found = feed(backend, plan, tokens, outputs=2)
+        np.testing.assert_allclose(found, expected, **EQUAL)
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_5_moe_text", "gemma4_text+small"])
 def test_replays_serve_any_batch_with_new_routing(family):
     case = model, graph, plan, _ = planned(tiny_gguf(family), rules=HYBRID, speculate=True, **EXACT)
     reference, lengths = ReferenceBackend(model, graph, plan), [0, 0, 0]

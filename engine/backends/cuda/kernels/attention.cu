@@ -29,8 +29,9 @@ struct Attend {
   Cache cache;
   int first_row, rows;  // the tokens that this launch is for, from which queries are counted
   int q_size, tail_stride;
-  int sharing;  // query heads for each cached one
-  int window;   // 0 for none
+  int sharing;     // query heads for each cached one
+  int window;      // 0 for none
+  int per_output;  // whether the rows are only those whose logits are wanted
   float scale;
 };
 
@@ -236,9 +237,13 @@ struct Attention {
 template <class A>
 __global__ void __launch_bounds__(A::kThreads) attend(const Attend a) {
   extern __shared__ uint4 attention_memory[];
-  int tile = blockIdx.x;
+  int tile = blockIdx.x, outputs = 0;
   for (int index = 0; index < segment_count(a.step); ++index) {
-    const Segment segment = a.step.segments[index];
+    Segment segment = a.step.segments[index];
+    if (a.per_output) {
+      segment.start += segment.count - segment.outputs, segment.count = segment.outputs, segment.row = outputs;
+      outputs += segment.outputs;
+    }
     const int row = segment.row - a.first_row;
     const int first = max(row, 0) * a.sharing, end = min(row + segment.count, a.rows) * a.sharing;
     const int tiles = (max(end - first, 0) + A::kQueries - 1) / A::kQueries;
@@ -260,15 +265,15 @@ struct Merge {
   Output out;
   const float* sinks;  // or null
   Partials partials;
-  const Token* tokens;
-  int size;
+  const int* true_rows;  // the rest are padding
+  int first_row, size;
 };
 
 // blockIdx.x is a token, and y a head.
 __global__ void __launch_bounds__(kRowThreads) merge(const Merge a) {
   __shared__ float weights[kMostSplits];
   __shared__ int used;
-  if (a.tokens[blockIdx.x].segment < 0) return;
+  if (a.first_row + blockIdx.x >= *a.true_rows) return;
   const u64 first = (u64{blockIdx.x} * gridDim.y + blockIdx.y) * a.partials.splits;
   if (warp_index() == 0) {
     const float sink = a.sinks ? a.sinks[blockIdx.y] * kLog2E : 2 * kNoPeak;

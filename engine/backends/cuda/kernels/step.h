@@ -13,7 +13,7 @@ struct Token {
 };
 
 struct Segment {
-  int row, count, start;
+  int row, count, start, outputs;
   int tables;  // where in the step each cache group's table is listed, and then the end of the last
 };
 

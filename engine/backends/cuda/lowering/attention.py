@@ -7,7 +7,7 @@ from engine.backends.cuda.lowering import matvec, stacked
 from engine.backends.cuda.lowering.launches import WARP, Fields, Work, blocks, launch, threads_for
 from engine.backends.cuda.lowering.scratch import FEW_ROWS, GROUP, LATENT_ROWS, MOST_SPLITS, attention_pieces
 from engine.backends.cuda.lowering.stages import Head, heads_of
-from engine.backends.cuda.lowering.step import PAGE_TOKENS, TOKEN_WORDS
+from engine.backends.cuda.lowering.step import PAGE_TOKENS
 from engine.backends.cuda.lowering.target import Target
 from engine.backends.cuda.lowering.tiling import KEYS, tiling_for
 from engine.graph.caches import Cache
@@ -25,7 +25,8 @@ def rope(target: Target, op: Rope) -> Work:
 
 def attention(target: Target, op: Attention | LatentAttention, before: Sequence[Op]) -> Iterator[Work]:
     """`before` are the norms and rotations of its inputs that are yet to be done, if there are few rows."""
-    pieces = attention_pieces(op, target.shape.tokens)
+    rows = target.shape.rows(op.out)
+    pieces = attention_pieces(op, rows)
     scratch = target.scratch(pieces)
     target.quantised = None
     query, key, other = heads_of(op, {each.out: each for each in before})
@@ -45,10 +46,10 @@ def attention(target: Target, op: Attention | LatentAttention, before: Sequence[
     room = pieces["totals"] // 8
     if isinstance(op, LatentAttention):
         yield from _latent(target, op, q, scratch, room)
-        return
-    fields = {"out": target.buffer(op.out), "q": q, "q_size": query.size, "rows": target.shape.tokens}
-    fields |= {"sinks": target.floats(op.sinks), "window": op.window or 0}
-    yield from _attend(target, op, fields, scratch, room)
+    elif rows:
+        fields = {"out": target.buffer(op.out), "q": q, "q_size": query.size, "rows": rows}
+        fields |= {"sinks": target.floats(op.sinks), "window": op.window or 0, "per_output": op.out.per_output}
+        yield from _attend(target, op, fields, scratch, room)
 
 
 def _latent(target: Target, op: LatentAttention, q: int, scratch: Mapping[str, int], room: int) -> Iterator[Work]:
@@ -89,8 +90,8 @@ def _attend(
     if splits > 1:
         plain = tiling.latent or size % GROUP
         out = {"values": fields["out"], "width": heads * size} if plain else target.output(op.out)
-        tokens = target.step["tokens"] + 4 * TOKEN_WORDS * fields.get("first_row", 0)
-        merging = {"out": out, "sinks": fields.get("sinks", 0), "partials": partials, "tokens": tokens, "size": size}
+        merging = {"out": out, "sinks": fields.get("sinks", 0), "partials": partials, "size": size}
+        merging |= {"true_rows": target.word(op.out.per_output), "first_row": fields.get("first_row", 0)}
         yield launch("attention.cu", "merge", (rows, heads), threads_for(size), merging)
 
 

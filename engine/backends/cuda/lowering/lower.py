@@ -24,7 +24,9 @@ class Lowering:
 
     def stage(self, stage: Stage) -> list[Work]:
         """Of experts, this is the share of those in the card's table."""
-        return self._unless_empty(stage[-1].out, self._stage(stage))
+        work = self._stage(stage)
+        # With no query, attention still stores the keys and values.
+        return list(work) if isinstance(stage[-1], ops.Attention) else self._unless_empty(stage[-1].out, work)
 
     def split(self, op: ops.Experts, misses: int) -> list[Work]:
         """Copies the routing to `misses`, with -1 for each expert that is in the card's table."""

@@ -27,7 +27,7 @@ def fuse(ops: Sequence[Op], kept: Set[Buffer]) -> list[Stage]:
     stages: list[Stage] = []
     for op in ops:
         stage: Stage = (op,)
-        if isinstance(op, Attention | LatentAttention):
+        if isinstance(op, Attention | LatentAttention) and not op.out.per_output:  # one launch has one count of rows
             fusable = [(each,) for head in heads_of(op, private) for each in (head.norm, head.rope) if each]
             while stages and stages[-1] in fusable:
                 stage = stages.pop() + stage

@@ -12,7 +12,7 @@ from engine.graph.graph import Graph
 from engine.graph.ops import Buffer
 
 PAGE_TOKENS = 32  # as the kernels have it
-HEADER_WORDS, TOKEN_WORDS, SEGMENT_WORDS = 3, 3, 4
+HEADER_WORDS, TOKEN_WORDS, SEGMENT_WORDS = 3, 3, 5
 MOST_SLOTS = 65  # in a recurrent group's table
 
 
@@ -46,7 +46,7 @@ def pack(segments: Sequence[Segment], shape: Shape, groups: Sequence[CacheGroup]
         count = len(segment.tokens)
         for position, token in enumerate(segment.tokens, segment.start):
             tokens += token, position, index
-        records += row, count, segment.start, tables_at + len(tables)
+        records += row, count, segment.start, segment.outputs, tables_at + len(tables)
         row += count
         outputs += range(row - segment.outputs, row)
 

@@ -68,7 +68,7 @@ def tiling_for(target: Target, op: Attention | LatentAttention) -> Tiling:
         size, sharing = op.cache.value_size, op.q.width // op.k.width
     cache_type = target.memory.cache_type
     halves = target.has_tensor_cores and cache_type != "f32"
-    if target.shape.tokens <= FEW_ROWS and sharing <= WARP_QUERIES:
+    if target.shape.rows(op.out) <= FEW_ROWS and sharing <= WARP_QUERIES:
         warps = 1, 4
     elif size > 256:
         warps = 2 if halves else 1, 4
