@@ -78,13 +78,13 @@ class CudaBackend:
 
     def run(self, segments: Sequence[Segment]) -> Logits:
         logits = self._step(segments)
+        self._weights.require_whole()  # afterwards, since a file may change in mid-step
         for card in self.cards.values():
             if card.cache:
                 card.cache.after_step(self._filler)
         return logits
 
     def _step(self, segments: Sequence[Segment]) -> Logits:
-        self._weights.require_whole()
         tokens, outputs = sum(len(each.tokens) for each in segments), self._host.begin(segments)
         padded = next((shape for shape in self._padded if shape.tokens >= tokens), None)
         shape = padded or Shape(tokens, outputs)
