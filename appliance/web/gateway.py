@@ -3,11 +3,13 @@
 import contextlib
 import json
 import math
+import secrets
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from http.client import HTTPResponse
 from typing import Any
 from urllib.parse import quote
@@ -21,6 +23,7 @@ from appliance.services import Services
 from appliance.services.offers import Offer
 from appliance.web.streams import UNBUFFERED, client_socket, has_left
 from appliance.workers.call import BROKEN, WorkerCall
+from appliance.workers.queries import ask_usage
 from engine.server import usage
 from engine.server.errors import ApiError, error_event
 from engine.server.limits import read_object
@@ -48,6 +51,7 @@ class Trip:
     body: bytes
     client: socket.socket | None
     seat: Callable[[], str | None]  # gives the worker's socket, once there is one
+    count: Callable[[], None]  # notes that it has reached one
     charge: Charge
 
 
@@ -93,9 +97,9 @@ def gateway(services: Services) -> Blueprint:
                     raise ApiError(404, "not_found", cause, f"POST to one of {', '.join(POSTED_TO)}")
             if fields["model"] != name:
                 body = to_json(fields | {"model": name})  # with no spaces or escapes, so that it stays under the limit
-            trip = Trip(name, f"/v1/{quote(route)}", body, client_socket(), seat, charge)
+            count = partial(services.keys.record, owner, requests=1)
+            trip = Trip(name, f"/v1/{quote(route)}", body, client_socket(), seat, count, charge)
             response = _answer(trip, cleanup, is_stream=fields.get("stream") is True)
-            services.keys.record(owner, requests=1)
             if response.is_streamed:
                 response.call_on_close(cleanup.pop_all().close)
             return response
@@ -144,14 +148,17 @@ def _wait_for_worker(trip: Trip, seconds: float) -> str | None:
 def _send(trip: Trip, address: str, cleanup: contextlib.ExitStack) -> tuple[HTTPResponse, bytes | None]:
     """The worker's reply, and its body unless it is a stream."""
     call = cleanup.enter_context(contextlib.closing(WorkerCall(client=trip.client)))
+    ticket = secrets.token_hex(8)
     try:
-        call.send(address, "POST", f"{trip.path}?{usage.QUERY}", trip.body)
+        call.send(address, "POST", f"{trip.path}?{usage.QUERY}={ticket}", trip.body)
+        trip.count()
         reply = cleanup.enter_context(call.response())
         if reply.headers.get_content_type() == EVENT_STREAM:
             return reply, None
         trip.charge(reply.headers[usage.HEADER])
         return reply, reply.read()
     except BROKEN as error:
+        trip.charge(ask_usage(address, ticket))  # before the call is closed, which cancels the reply
         raise _worker_lost(trip.name) from error
 
 

@@ -8,10 +8,12 @@ from pydantic import ValidationError
 from appliance.errors import Conflict
 from appliance.workers.call import BROKEN, WorkerCall
 from engine.errors import MoeboxError
+from engine.server import usage
 from engine.server.spec import Benchmark, WorkerStatus
 from engine.units import MIB
 
 STATUS_SECONDS = 1
+USAGE_SECONDS = 10
 MAX_ANSWER_BYTES = MIB
 
 
@@ -26,6 +28,15 @@ def ask_status(socket: str) -> WorkerStatus | None:
         raise MoeboxError(
             "the worker's status is not one that this daemon can read", "build its image from this version of Moebox"
         ) from error
+
+
+def ask_usage(socket: str, ticket: str) -> str | None:
+    """The token counts so far of a reply that is not streamed. None if the worker has no such reply, or is gone."""
+    try:
+        status, body = _ask(socket, "GET", f"{usage.ROUTE}/{ticket}", USAGE_SECONDS)
+    except BROKEN:
+        return None
+    return body.decode() if status == 200 else None
 
 
 def ask_benchmark(socket: str) -> Benchmark:

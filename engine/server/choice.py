@@ -32,9 +32,10 @@ class Choice(Listener):
         prepared: Prepared,
         tokenizer: Tokenizer,
         send: Callable[[list[Event], int], None],
+        count: Callable[[], None],
         gone: Callable[[], bool],
     ) -> None:
-        self._index, self._send, self._gone = index, send, gone
+        self._index, self._send, self._count, self._gone = index, send, count, gone
         self._token_bytes = tokenizer.token_bytes
         self._markers = {token: marker.encode() for marker, token in prepared.controls.items()}
         self._prefix = prepared.prefix
@@ -53,6 +54,7 @@ class Choice(Listener):
     def hear(self, token: int, logprobs: Logprobs | None = None) -> bool:
         parser = self._parser
         self._written += 1
+        self._count()
         if data := self._token_bytes(token):
             data, self._prefix = data.removeprefix(self._prefix), b""
         if parser and parser.state is State.REASONING:

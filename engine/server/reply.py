@@ -21,6 +21,7 @@ class Reply:
         self.prompt_tokens = prompt_tokens
         self.ends: dict[int, End] = {}  # by choice
         self._written: dict[int, int] = {}
+        self._generated = 0
         self._disconnected = disconnected
         self._queue: queue.SimpleQueue[tuple[list[Event], int]] = queue.SimpleQueue()
         self._closed = False
@@ -28,6 +29,14 @@ class Reply:
     def send(self, events: list[Event], written: int) -> None:
         """`written` is how many tokens their choice has so far."""
         self._queue.put((events, written))
+
+    def count(self) -> None:
+        """For each token, sent or not."""
+        self._generated += 1
+
+    def generated(self) -> tuple[int, int]:
+        """As `used`, but with the tokens that are still held back."""
+        return self.prompt_tokens if self._generated else 0, self._generated
 
     def gone(self) -> bool:
         return self._closed or self._disconnected()

@@ -77,7 +77,7 @@ def _requests(query: Query, prepared: Prepared, loaded: Loaded, reply: Reply) ->
             prepared.tokens,
             query.max_tokens or loaded.settings.max_new_tokens,
             sampling if sampling.seed is None else replace(sampling, seed=sampling.seed + index),
-            Choice(index, query, prepared, loaded.tokenizer, reply.send, reply.gone),
+            Choice(index, query, prepared, loaded.tokenizer, reply.send, reply.count, reply.gone),
             query.logprobs,
             grammar.copy() if grammar else None,
         )

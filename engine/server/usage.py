@@ -1,12 +1,14 @@
 """How a worker tells the gateway what a reply used, whatever the protocol, and whatever the client asked to be told.
 
 A request with QUERY gets two counts: in HEADER for a whole reply, and in comments all through a stream. Each comment
-has what was used since the last, so a stream that is cut off has been counted that far.
+has what was used since the last, so a stream that is cut off has been counted that far. For a whole reply that is
+abandoned, the gateway asks under ROUTE, by the ticket that it gave as QUERY's value.
 """
 
 import re
 
 QUERY = "report_usage"
+ROUTE = "/usage"
 HEADER = "X-Moebox-Usage"
 _COMMENT = re.compile(rb"^: usage (\d+) (\d+)\n\n", re.MULTILINE)
 

@@ -92,7 +92,7 @@ def test_a_model_is_found_by_its_name_or_its_ref(http, source):
         ("PUT", f"{MODEL}/settings", TOO_MUCH, 413, "16.0 MiB"),
         ("PUT", f"{MODEL}/policy", '{"idle_unload": "soon"}', 400, "such as 90s"),
         ("PUT", f"{MODEL}/policy", '{"aliases": ["../x"]}', 400, "cannot be a model's name"),
-        ("PUT", f"{MODEL}/policy", json.dumps({"aliases": [NAME]}), 409, "already names"),
+        ("PUT", f"{MODEL}/policy", json.dumps({"aliases": [NAME]}), 409, "own name"),
         ("POST", f"{MODEL}/restart", None, 409, "not running"),
         ("GET", f"/api/v1/logs/{NAME}?follow=perhaps", None, 400, "follow"),
         ("GET", "/api/v1/logs/none?follow=true", None, 404, "no model named"),
@@ -133,7 +133,8 @@ def test_a_request_reaches_its_worker_without_any_secret(http, fake_daemon, sour
     assert [model["id"] for model in http.get("/v1/models").json()["data"] if model["state"] == "ready"] == [NAME]
     response = http.post("/v1/some/route", json={"model": source, "status": 429})
     echo = response.json()
-    assert (response.status_code, echo["path"], echo["body"]["model"]) == (429, "/v1/some/route?report_usage", NAME)
+    assert (response.status_code, echo["body"]["model"]) == (429, NAME)
+    assert echo["path"].startswith("/v1/some/route?report_usage=")
     assert fake_daemon.key not in response.text and "hf_secret" not in response.text
     streamed = http.post("/v1/completions", json={"model": NAME, "stream": True})
     assert streamed.text == 'data: {"first": true}\n\ndata: {"half of one": true}\n\ndata: [DONE]\n\n'

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from http.client import HTTPConnection
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -97,6 +98,19 @@ def test_from_a_new_key_through_its_use_and_a_benchmark_to_its_end(tmp_path, ggu
         busy = wait_for(lambda: [each for each in http.get("/api/v1/history/tiny").json() if each["decode_tps"]])
         later = http.get("/api/v1/history/tiny", params={"since": busy[0]["time"]}).json()
         assert busy[0] not in later
+
+        def generated():
+            return scrape()["moebox_model_generated_tokens_total", "tiny"]
+
+        # Sixteen choices that cannot end early outlast the report which shows that they have begun.
+        endless = {"model": "tiny", "prompt": "Hello", "n": 16, "logit_bias": {"7": 100}}
+        with contextlib.closing(HTTPConnection(daemon.url.removeprefix("http://"))) as leaving:
+            leaving.request("POST", "/v1/completions", json.dumps(endless), bearer(key))
+            wait_for(lambda: scrape()["moebox_model_running", "tiny"] > 1)
+            before = generated()
+            wait_for(lambda: generated() > before + 16)
+        wait_for(lambda: scrape()["moebox_key_completion_tokens_total", "my app"] > completion)
+        assert scrape()["moebox_key_requests_total", "my app"] == 9
 
         new_key = daemon.call("keys", "reset-admin").stdout.strip()
         statuses = [http.get("/v1/models", headers=bearer(each)).status_code for each in (daemon.key, new_key, key)]

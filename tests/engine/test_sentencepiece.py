@@ -132,7 +132,7 @@ def test_a_reply_loses_its_first_space_where_it_begins_a_text(tmp_path, config, 
     ours = Tokenizer(metadata)
     tokens = ours.encode("[/INST]" if isinstance(prompt, Chat) else prompt, add_special=True)
     prepared, events = Prepared(tokens, ours.reply_prefix(tokens, chat=isinstance(prompt, Chat))), []
-    choice = Choice(0, Query(prompt), prepared, ours, lambda sent, _: events.extend(sent), lambda: False)
+    choice = Choice(0, Query(prompt), prepared, ours, lambda sent, _: events.extend(sent), lambda: None, lambda: False)
     for token in own.encode("the  a", add_bos=True):
         choice.hear(token)
     choice.end(Outcome("stop", 0, 0, 0, 0, 0))

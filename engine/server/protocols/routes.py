@@ -1,11 +1,11 @@
 """The routes under /v1."""
 
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
-from flask import Blueprint, Response, request
+from flask import Blueprint, Response, abort, request
 
 from engine.server import usage
 from engine.server.errors import ApiError
@@ -32,6 +32,7 @@ STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # the
 def routes(service: Service) -> Blueprint:
     blueprint = Blueprint("protocols", __name__)
     card = {"id": service.name, "object": "model", "created": service.created, "owned_by": "moebox"}
+    awaited: dict[str, Reply] = {}  # the whole replies that are under way, by ticket
 
     @blueprint.get("/v1/models")
     def models() -> Json:
@@ -48,8 +49,12 @@ def routes(service: Service) -> Blueprint:
         _require_model(service, body.model)
         return {"input_tokens": service.count_tokens(body.chat())}
 
+    @blueprint.get(f"{usage.ROUTE}/<ticket>")
+    def used(ticket: str) -> str:
+        return _counts((awaited.get(ticket) or abort(404)).generated())
+
     for path, writer in PROTOCOLS.items():
-        blueprint.add_url_rule(path, path, partial(_answer, service, writer), methods=["POST"])
+        blueprint.add_url_rule(path, path, partial(_answer, service, awaited, writer), methods=["POST"])
     return blueprint
 
 
@@ -58,14 +63,17 @@ def _require_model(service: Service, name: str | None) -> None:
         raise ApiError(404, "model_not_found", f"there is no model {name!r:.80}", f"ask for {service.name!r}", "model")
 
 
-def _answer(service: Service, protocol: type[Writer[Any]]) -> Response:
+def _answer(service: Service, awaited: dict[str, Reply], protocol: type[Writer[Any]]) -> Response:
     body = protocol.reads.parse(request.get_data(cache=False))
     _require_model(service, body.model)
     reply = service.ask(body.query(), client_disconnected(request.environ))
     writer = protocol(body, reply, service.name)
     is_metered = usage.QUERY in request.args
     if not reply.query.stream:
-        with closing(reply):
+        with closing(reply), ExitStack() as listed:
+            if ticket := request.args.get(usage.QUERY):
+                awaited[ticket] = reply
+                listed.callback(awaited.pop, ticket, None)
             whole = encode(writer.whole(reply.whole()))
         headers = {usage.HEADER: _counts(reply.used())} if is_metered else {}
         return Response(whole, mimetype="application/json", headers=headers)
