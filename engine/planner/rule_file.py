@@ -95,7 +95,9 @@ def parse_rules(text: str, source: str = "the rule file") -> tuple[Rule, ...]:
         repeats = math.prod(int(count[:9]) or 1 for count in re.findall(r"\{\s*0*(\d+)", name))
         compiled_chars += repeats * len(name)
         if repeats > MAX_REPEATS or compiled_chars > MAX_COMPILED_CHARS:
-            raise document.error(entry.match, "name repeats its parts too many times", "use * or + in place of {N}")
+            limits = f"{MAX_REPEATS:,} repeats, or {MAX_COMPILED_CHARS:,} characters for all names written out"
+            cause = f"name repeats its parts too many times (the limit is {limits})"
+            raise document.error(entry.match, cause, "use * or + in place of {N}")
     return tuple(_rule(entry, document) for entry in document.value)
 
 

@@ -12,7 +12,7 @@ from engine.planner.module_paths import Module, modules_of
 from engine.planner.rule_file import Rule, parse_rules
 
 DEFAULT_DEVICE = "cuda:0"
-MATCH_SECONDS = 2  # of CPU time, for all patterns on all modules
+MATCH_SECONDS = 5  # of CPU time, for all patterns on all modules
 MORE_LAYERS = 128  # a rule may be for layers that only a larger model of the family has
 ROUTED = re.compile(r"(?<!shared_)experts")
 

@@ -16,6 +16,7 @@ from engine.text.replies.parser import Expected
 from engine.text.tokenizer import Tokenizer
 
 SLICE_CHARS = 1 << 18
+EXACT_CHARS_A_TOKEN = 8  # a text that may well fit is encoded only once
 MAX_CHARS_A_TOKEN = 32  # prose has about 4; a run of spaces can have hundreds
 
 
@@ -68,6 +69,8 @@ def _refuse_huge(text: str, tokenizer: Tokenizer, context: int) -> None:
 
     Cutting it into slices adds a few tokens to the count, which the margin covers many times over.
     """
+    if len(text) <= EXACT_CHARS_A_TOKEN * context:
+        return
     count = 0
     for end in range(SLICE_CHARS, len(text), SLICE_CHARS):
         count += len(tokenizer.encode(text[end - SLICE_CHARS : end], add_special=False))

@@ -18,6 +18,7 @@ from engine.text.tokenizer import Tokenizer
 from engine.units import GIB
 
 MAX_GRAMMAR_CHARS = 1 << 22
+MAX_SYMBOLS = 65_000  # llguidance numbers them in 16 bits
 # llguidance recurses along references and properties, and a usual stack would overflow, which kills the process.
 # This holds the 50,000 parts that it takes, at 6 kB each. Only what is used of it is ever mapped.
 _STACK_BYTES = GIB
@@ -53,7 +54,7 @@ class Grammar:
             # What is wrong with a pattern comes after a quotation of it.
             problem = first + "".join(line.removeprefix("error:") for line in rest if line.startswith("error: "))
             if "symbols.len()" in problem:  # an assertion of its own
-                problem = "its grammar has more than the limit of 65,000 symbols"
+                problem = f"its grammar has more than the limit of {MAX_SYMBOLS:,} symbols"
             raise MoeboxError(f"the schema cannot be enforced ({problem:.300})", "correct or simplify it")
 
 

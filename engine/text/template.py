@@ -15,7 +15,7 @@ from engine.modelfile.metadata import Metadata
 from engine.text.end_tokens import special_token
 from engine.units import GIB
 
-MAX_SECONDS = 5.0  # of CPU time, so that a busy machine refuses no more than an idle one
+MAX_SECONDS = 10.0  # of CPU time, so that a busy machine refuses no more than an idle one
 MAX_MEMORY_BYTES = GIB
 MAX_CHARACTERS = 32_000_000  # a context of a million tokens holds about four million
 

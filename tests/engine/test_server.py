@@ -137,6 +137,7 @@ def test_a_stream_without_usage_ends_with_its_timings(server):
         {"best_of": 2},
         {"grammar": "root ::= x"},
         {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]},
+        {"messages": [{"role": "user", "content": "What is this?", "images": ["AAAA"]}]},
         {"prompt": ["one", "two"]},
     ],
     ids=str,
@@ -149,7 +150,7 @@ def test_what_would_change_the_answer_and_is_not_honoured_is_refused(server, fie
 def test_fields_that_change_nothing_are_accepted(server):
     harmless = {"n": 1, "tools": [], "logprobs": False, "frequency_penalty": 0.0, "logit_bias": {}, "user": "me"}
     nulls = dict.fromkeys(["temperature", "stop", "seed", "max_tokens", "stream", "response_format", "model"])
-    assert server.ask(top_k=-1, **harmless, **nulls).status_code == 200
+    assert server.ask(top_k=-1, **harmless, **nulls).status_code == server.ask(max_tokens=-1).status_code == 200
 
 
 @pytest.mark.parametrize(

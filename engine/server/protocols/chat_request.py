@@ -16,6 +16,7 @@ from engine.server.protocols.fields import (
     Fields,
     Function,
     Hosted,
+    NotTextError,
     Schema,
     by_type,
     choose_tools,
@@ -47,6 +48,15 @@ class Message(Fields):
     name: str | None = None
     tool_calls: list[ToolCall] = Field(default=[], fail_fast=True)
     tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_text(cls, message: object) -> object:
+        """Ollama's clients put pictures beside the content, and OpenAI's put earlier speech there."""
+        for key in ("images", "audio"):
+            if isinstance(message, dict) and message.get(key):
+                raise NotTextError(key)
+        return message
 
     @model_validator(mode="after")
     def _has_content(self) -> Self:

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Annotated, ClassVar, TypeVar
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from engine.server.protocols.fields import Body, Fields, Stops
 from engine.server.protocols.writer import Writer, encode
@@ -31,6 +31,11 @@ class ChoicesBody(Body):
     )
     stop: Stops = Field(default=[])
     stream_options: StreamOptions = StreamOptions()
+
+    @field_validator("max_tokens", mode="before")
+    @classmethod
+    def _minus_one_is_absent(cls, count: object) -> object:
+        return None if count == -1 else count  # llama.cpp's clients say so for no limit
 
     def query_of(self, prompt: Prompt, logprobs: int | None, warnings: Sequence[str] = ()) -> Query:
         sampling = {"repetition_penalty": self.repeat_penalty} if self.repeat_penalty else {}
