@@ -7,7 +7,7 @@ from pathlib import Path
 from appliance.errors import StatusError
 from appliance.outage import Outage
 
-FULL = "free some space on its disk. `moebox rm NAME` deletes a model even while it is full"
+FULL = "free some space on its disk, such as with `moebox rm NAME`"
 REMEDIES = {
     errno.ENOSPC: FULL,
     errno.EDQUOT: FULL,

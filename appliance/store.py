@@ -2,11 +2,13 @@
 
 import threading
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from appliance.disk import DiskFault
 from appliance.settings.policy import Policy
 from appliance.store_file import NEWER_STORE, explained, open_store
 from engine.errors import MoeboxError
@@ -84,7 +86,14 @@ class Store:
         )
 
     def remove_model(self, name: str) -> None:
-        self.run("DELETE FROM models WHERE name = ?", name)
+        remove = partial(self.run, "DELETE FROM models WHERE name = ?", name)
+        try:
+            remove()
+        except DiskFault:
+            # Btrfs writes nothing in place, and a running model still holds its file. So the journal gives up its room.
+            self.run("PRAGMA journal_mode = DELETE")
+            self.run("PRAGMA journal_mode = PERSIST")
+            remove()
 
     def set_settings(self, name: str, settings: Settings) -> None:
         self.run("UPDATE models SET settings = ? WHERE name = ?", settings.model_dump_json(exclude_none=True), name)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -17,6 +18,9 @@ from appliance.store import Store
 from appliance.store_file import reserve_journal
 from appliance.workers.docker.confinement import NOBODY
 from appliance.workers.logs import MAX_FILE_BYTES, Log
+from engine.backends.cuda.device import GpuError, Kernel
+from engine.backends.cuda.kernel_cache import build
+from engine.backends.cuda.nvrtc import Nvrtc
 from engine.units import MIB
 from tests.support import fake_worker, needs
 from tests.support.daemon import MOEBOX, call_cli, environment, running_daemon, wait_for
@@ -101,6 +105,18 @@ def test_a_daemon_starts_with_no_room_for_its_address_or_its_output(disk):
         wait_for(lambda: status_of(http, "/health"))
         assert f"commands need MOEBOX_URL={url}" in http.get("/api/v1/logs").text
         assert call_cli(first.env | {"MOEBOX_URL": url}, "ls").returncode == 0
+
+
+@pytest.mark.full
+def test_the_only_model_is_removed_while_it_runs_from_a_full_disk_that_copies_on_write(tmp_path, hub):
+    hub.repos["org/parrot"] = {"parrot.gguf": parrot_gguf(tmp_path / "parrot.gguf", "ha").read_bytes()}
+    with small_disk(tmp_path / "disk", "btrfs", 128) as disk, running_daemon(disk.path / "home") as daemon:
+        succeeds(daemon, "pull", "org/parrot")
+        succeeds(daemon, "start", "parrot", "--threads", 1)
+        disk.fill()
+        assert says(daemon) == "ha"
+        succeeds(daemon, "rm", "parrot")
+        succeeds(daemon, "keys", "add", "there is room")
 
 
 def test_a_first_start_on_a_full_disk_is_explained_and_spoils_nothing(disk):
@@ -197,6 +213,23 @@ def test_a_pull_that_the_disk_paused_goes_on_by_itself_unless_the_user_pauses_it
             tries.clear()
             job = disk_stops("paused")
             assert library.pause(job).failure is None and store.pulls() == {}
+
+
+def test_a_kernel_that_a_full_cache_cut_off_is_used_and_kept_later(disk, tmp_path, monkeypatch, caplog):
+    try:
+        nvrtc = Nvrtc()
+    except GpuError as error:
+        needs.missing(str(error))
+    monkeypatch.setenv("MOEBOX_KERNEL_CACHE", str(disk.path))
+    (source := tmp_path / "one.cu").write_text("__global__ void one(int* x) { *x = 1; }")
+    built = partial(build, nvrtc, [Kernel(str(source), "one")], (8, 6))
+    disk.fill()
+    first = built()
+    assert "No space left" in caplog.text
+    disk.clear()
+    assert built() == first
+    monkeypatch.setattr(Nvrtc, "compile", lambda *_: pytest.fail("it was compiled again"))
+    assert built() == first
 
 
 def test_a_log_keeps_what_a_full_disk_refuses_and_gives_each_line_once(disk):

@@ -70,7 +70,9 @@ def small_disk(folder, kind="tmpfs", mib=32):
     if kind != "tmpfs":
         with (image := folder.with_suffix(".img")).open("wb") as file:
             file.truncate(mib * MIB)
-        subprocess.run([needs.program(f"mkfs.{kind}", "apt-get install e2fsprogs"), "-q", image], check=True)
+        subprocess.run(
+            [needs.program(f"mkfs.{kind}", "apt-get install e2fsprogs btrfs-progs"), "-q", image], check=True
+        )
         source = ("-o", "loop", image)
     with mounted(folder, *source):
         yield Disk(folder)

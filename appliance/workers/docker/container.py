@@ -69,6 +69,7 @@ class ContainerWorker:
             with explained(), contextlib.suppress(APIError):  # it has ended already
                 self._api.kill(self._container, "SIGTERM")
         except Outage:  # a container can outlive Docker, and would keep its memory
+            self._log.note("Docker does not answer, so its container is removed later")
             with contextlib.closing(WorkerCall(ASK_SECONDS)) as call, contextlib.suppress(*BROKEN):
                 call.send(self.socket, "POST", "/stop")
                 call.response().close()
@@ -77,7 +78,6 @@ class ContainerWorker:
         if not self._exit:
             self._output.catch_up()
         if not self._try_to_remove():
-            self._log.note("its container will be removed once Docker can do that")
             threading.Thread(target=self._remove_later, name="remove container", daemon=True).start()
 
     def leave(self) -> bool:
