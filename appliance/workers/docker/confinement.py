@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from appliance.workers.runtime import NO_THREAD_CACHES
 from engine.planner.plan import HOST, Plan
 from engine.server.spec import WorkerSpec
 from engine.settings import Settings
@@ -67,7 +68,7 @@ def confine(spec: WorkerSpec, user: User, origins: Mapping[Path, Path], cdi_devi
     return {
         "Entrypoint": ["tini", "--", "sh", "-c"],
         "Cmd": [f"exec python -P -m engine.worker {SPEC_FILE} 2>&1"],  # of two streams, Docker would lose the order
-        "Env": ["HOME=/tmp", f"MOEBOX_KERNEL_CACHE={KERNEL_CACHE}", *no_cards],
+        "Env": ["HOME=/tmp", f"MOEBOX_KERNEL_CACHE={KERNEL_CACHE}", f"GLIBC_TUNABLES={NO_THREAD_CACHES}", *no_cards],
         "User": f"{user.uid}:{user.gid}",
         "Healthcheck": {"Test": ["NONE"]},
         "HostConfig": {

@@ -37,12 +37,14 @@ def connect() -> APIClient:
             "run `sudo usermod -aG docker $USER` and log in again, or give the daemon's container the socket's group",
         )
     try:
-        return APIClient(address, version="auto", timeout=TIMEOUT_SECONDS)
+        api = APIClient(address, version="auto", timeout=TIMEOUT_SECONDS)
     except UNREACHABLE as error:
         raise Outage(
             f"Docker does not answer at {socket}",
             "start it with `sudo systemctl start docker`, mount its socket, or use --runtime process",
         ) from error
+    api.headers["Connection"] = "close"  # the SDK would keep an idle socket for each of its last 25 addresses
+    return api
 
 
 @contextlib.contextmanager
