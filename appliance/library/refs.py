@@ -57,7 +57,9 @@ class Ref:
 def parse_ref(text: str, mirrors: Mapping[HubName, str | None] | None = None) -> Ref:
     """The pages of `mirrors` are recognised too, and those of the one that HF_ENDPOINT names."""
     text = text.strip()
-    if len(text) > MAX_REF_CHARS or not text.isprintable():
+    if len(text) > MAX_REF_CHARS:
+        raise MoeboxError(f"the REF has {len(text):,} characters, and the limit is {MAX_REF_CHARS:,}", "shorten it")
+    if not text.isprintable():
         raise _not_a_ref(text)
     if page := _page(text, mirrors or {}):
         return _parse_page(text, *page)

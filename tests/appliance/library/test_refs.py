@@ -38,11 +38,16 @@ def test_a_ref_is_read_and_written_back(text, ref, name):
 
 @pytest.mark.parametrize(
     "text",
-    ["", "word", "a/b/c", "../b", "a/b:", "a/\0", "a/" + "b" * 5000, "https://example.com/a/b", "hf.co/datasets/a/b"],
+    ["", "word", "a/b/c", "../b", "a/b:", "a/\0", "a/" + "b" * 500, "https://example.com/a/b", "hf.co/datasets/a/b"],
 )
 def test_what_is_no_ref_is_refused(text):
     with pytest.raises(MoeboxError, match="does not name a model"):
         parse_ref(text)
+
+
+def test_a_ref_past_the_limit_is_told_so():
+    with pytest.raises(MoeboxError, match="5,002 characters, and the limit is 4,096"):
+        parse_ref("a/" + "b" * 5000)
 
 
 def test_another_branch_is_not_taken_for_main():
