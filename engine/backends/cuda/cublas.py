@@ -1,5 +1,6 @@
 """GEMM on a real card."""
 
+from collections.abc import Sequence
 from ctypes import POINTER, c_float, c_int, c_size_t, c_void_p
 
 from engine.backends.cuda.device import Gemm, GpuError, VramTaken
@@ -23,8 +24,8 @@ CUBLAS_STATUS_ALLOC_FAILED = 3
 class Cublas:
     """For one stream. The card's context must be current in every call."""
 
-    def __init__(self, stream: int, workspace: tuple[int, int]) -> None:
-        self._call = Library(open_toolkit("cublas"), PROTOTYPES, _failure)
+    def __init__(self, stream: int, workspace: tuple[int, int], releases: Sequence[int]) -> None:
+        self._call = Library(open_toolkit("cublas", releases), PROTOTYPES, _failure)
         self._handle = self._call.get("cublasCreate_v2")
         self._call("cublasSetStream_v2", self._handle, stream)  # first, since it forgets the workspace
         self._call("cublasSetWorkspace_v2", self._handle, *workspace)

@@ -26,6 +26,7 @@ from engine.backends.cuda.device import (
     VramTaken,
 )
 from engine.backends.cuda.kernel_cache import build
+from engine.backends.cuda.libraries import usable_releases
 from engine.backends.cuda.nvrtc import Nvrtc
 from engine.backends.cuda.source import TABLES
 from engine.errors import MoeboxError
@@ -52,6 +53,10 @@ class DriverDevice:
             )
         )
         self.traits = Traits(name.value.decode(errors="replace"), (major, minor), multiprocessors, shared_bytes)
+        driver_release = cuda.get("cuDriverGetVersion") // 1000
+        self.releases = usable_releases(driver_release, (major, minor))
+        if not self.releases:
+            raise GpuError(f"NVIDIA's driver is too old (it runs CUDA up to {driver_release})", cu.UPDATE)
         self._context = cuda.get("cuDevicePrimaryCtxRetain", card)
         self.closing = ExitStack()
         self.closing.callback(cuda.unchecked["cuDevicePrimaryCtxRelease_v2"], card)
@@ -91,7 +96,7 @@ class DriverDevice:
         return np.frombuffer(memoryview((ctypes.c_ubyte * nbytes).from_address(address)), np.uint8)
 
     def load(self, kernels: Iterable[Kernel]) -> None:
-        self._nvrtc = self._nvrtc or Nvrtc()
+        self._nvrtc = self._nvrtc or Nvrtc(self.releases)
         self.enter()
         for file, cubin in build(self._nvrtc, set(kernels) - set(self.functions), self.traits.capability).items():
             try:
@@ -158,7 +163,7 @@ class DriverStream:
         self._device, self._call = device, device.call
         self._handle = device.make("cuStreamCreate", cu.CU_STREAM_NON_BLOCKING, undo="cuStreamDestroy_v2")
         if gemm_workspace:
-            self._cublas = Cublas(self._handle, gemm_workspace)
+            self._cublas = Cublas(self._handle, gemm_workspace, device.releases)
             device.closing.callback(self._cublas.close)
 
     def run(self, work: Launch | Gemm | HostCall) -> None:

@@ -10,6 +10,7 @@ Handle, Address = c_void_p, c_uint64
 
 PROTOTYPES: Prototypes = {
     "cuInit": (c_uint,),
+    "cuDriverGetVersion": (POINTER(c_int),),  # 1000 times the newest release of CUDA that it runs, and some
     "cuGetErrorName": (c_int, POINTER(c_char_p)),
     "cuDeviceGetCount": (POINTER(c_int),),
     "cuDeviceGet": (POINTER(c_int), c_int),

@@ -4,7 +4,9 @@ Their interfaces are stable, and calling them directly spares a worker torch and
 """
 
 import ctypes
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from cuda import pathfinder
@@ -14,6 +16,7 @@ from engine.backends.cuda.device import GpuError
 Prototypes = Mapping[str, Sequence[type]]
 
 DRIVER = "libcuda.so.1"
+OLDEST_CARDS = {13: (7, 5), 12: (0, 0)}  # by release of CUDA; 12 runs every card that a profile allows
 
 
 def open_driver() -> ctypes.CDLL:
@@ -26,15 +29,29 @@ def open_driver() -> ctypes.CDLL:
         ) from error
 
 
-def open_toolkit(name: str) -> ctypes.CDLL:
-    """From the wheels that a CUDA build of torch brings, or else from an installed toolkit."""
+def usable_releases(driver_release: int, capability: tuple[int, int]) -> tuple[int, ...]:
+    """The releases of CUDA whose libraries work with this driver and card, newest first."""
+    return tuple(each for each, oldest in OLDEST_CARDS.items() if each <= driver_release and capability >= oldest)
+
+
+def open_toolkit(name: str, releases: Sequence[int] = tuple(OLDEST_CARDS)) -> ctypes.CDLL:
+    """The first of these releases among the wheels, which a CUDA build of torch brings, or else an installed toolkit's.
+
+    Left to itself, pathfinder takes the newest wheel, whatever the card and the driver.
+    """
+    files = [f"lib{name}.so.{release}" for release in releases]
+    wheels = (path for file in files for folder in sys.path for path in Path(folder).glob(f"nvidia/*/lib/{file}"))
     try:
-        return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib(name).abs_path)
+        path = next(wheels, None) or Path(str(pathfinder.load_nvidia_dynamic_lib(name).abs_path)).resolve()
+        if path.name.startswith(tuple(files)):
+            return ctypes.CDLL(path)
+        why = f"this card and driver need that of CUDA {' or '.join(map(str, releases))}, and {path} is another"
     except (OSError, RuntimeError) as error:
-        raise GpuError(
-            f"cannot load NVIDIA's {name} library ({str(error).splitlines()[0]:.200})",
-            "install a CUDA build of torch, use a CUDA image of Moebox, or use --gpus none",
-        ) from error
+        why = f"{str(error).splitlines()[0]:.200}"
+    raise GpuError(
+        f"cannot load NVIDIA's {name} library ({why})",
+        f"install a build of torch for CUDA {releases[0]}, use the cuda{releases[0]} image, or use --gpus none",
+    )
 
 
 class Library:

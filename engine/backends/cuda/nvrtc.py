@@ -6,7 +6,7 @@ from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 
 from engine.backends.cuda.device import CompileError
-from engine.backends.cuda.libraries import Library, Prototypes, open_toolkit
+from engine.backends.cuda.libraries import OLDEST_CARDS, Library, Prototypes, open_toolkit
 
 PROTOTYPES: Prototypes = {
     "nvrtcVersion": (POINTER(c_int), POINTER(c_int)),
@@ -33,9 +33,9 @@ class Cubin:
 
 
 class Nvrtc:
-    def __init__(self, path: str | None = None) -> None:
+    def __init__(self, releases: Sequence[int] = tuple(OLDEST_CARDS)) -> None:
         self._call = Library(
-            ctypes.CDLL(path) if path else open_toolkit("nvrtc"),
+            open_toolkit("nvrtc", releases),
             PROTOTYPES,
             lambda name, status: CompileError(f"{name} failed with status {status}", REPORT),
         )

@@ -5,12 +5,11 @@ import re
 import struct
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from importlib import metadata
 
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from engine.backends.cuda.device import Kernel
+from engine.backends.cuda.device import GpuError, Kernel
 from engine.backends.cuda.nvrtc import Nvrtc
 from engine.backends.cuda.source import KERNELS, by_file, whole_source
 from engine.modelfile.weight_types import WEIGHT_TYPES
@@ -19,7 +18,6 @@ from tests.support.gpu import trials
 from tests.support.gpu.device import SHARED_KIB
 from tests.support.gpu.rig import AMPERE, Rig
 
-WHEELS = {12: "nvidia-cuda-nvrtc-cu12", 13: "nvidia-cuda-nvrtc"}
 TARGETS = [(12, each) for each in (60, 61, 70, 75, 80, 86, 89, 90)] + [(13, each) for each in (75, 90, 100, 120)]
 SPLIT = Kernel("route.cu", "moebox::split")  # of hits from misses, which is no op's own stage
 FRAME_SIZE = 0x11  # an attribute in a cubin's .nv.info section
@@ -29,10 +27,9 @@ MOST_LOCAL_BYTES = 64  # a few spilt registers, but no tile or sums
 @functools.cache
 def nvrtc(release):
     try:
-        files = metadata.files(WHEELS[release])
-    except metadata.PackageNotFoundError:
-        needs.missing(f"{WHEELS[release]} is not installed")
-    return Nvrtc(str(next(each.locate() for each in files if each.name == f"libnvrtc.so.{release}")))
+        return Nvrtc([release])
+    except GpuError as error:
+        needs.missing(str(error))
 
 
 def scenarios():

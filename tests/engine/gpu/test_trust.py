@@ -17,7 +17,7 @@ from engine.measure.speed import Workload, measure_speed
 from engine.planner.fallback import plan_without
 from engine.planner.plan import HOST
 from engine.units import MIB
-from tests.support.gpu.cards import emulated_only
+from tests.support.gpu.cards import emulated_only, uuid_of
 from tests.support.gpu.device import EmulatedDevice
 from tests.support.gpu.hybrid import (
     EXACT,
@@ -159,6 +159,7 @@ def test_the_real_device_runs_a_model_on_two_cards_and_frees_all(monkeypatch):
         assert backend.degraded == ()
         assert [card.device.traits.capability for card in backend.cards.values()] == [(8, 6), (6, 0)]
         assert_equal(backend, model, graph, plan)
+    assert cuda.opened == {(name, releases) for name in ("nvrtc", "cublas") for releases in ((13, 12), (12,))}
     assert all(card.replays for card in cuda.cards)
     assert (cuda.mistakes, cuda.live) == ([], {})
     assert reports == sorted(reports)
@@ -174,6 +175,16 @@ def test_vram_taken_since_the_plan_is_told_apart_before_any_weight_is_read(monke
         DriverDevice("GPU-gone")
     assert not isinstance(failure.value, VramTaken)
     assert (cuda.mistakes, cuda.live) == ([], {})
+
+
+@emulated_only
+def test_a_driver_bounds_the_release_of_the_libraries(monkeypatch):
+    StandIn(monkeypatch, EmulatedDevice(), release=12)
+    with contextlib.closing(DriverDevice(uuid_of(0))) as device:
+        assert device.releases == (12,)
+    StandIn(monkeypatch, EmulatedDevice(), release=11)
+    with pytest.raises(GpuError, match="driver is too old"):
+        DriverDevice(uuid_of(0))
 
 
 @emulated_only

@@ -36,7 +36,7 @@ CUBLAS = {
     "cublasSetWorkspace_v2": [c_void_p, c_void_p, c_size_t],
     "cublasGemmEx": [c_void_p, *[c_int] * 5, c_void_p, *MATRIX * 2, c_void_p, *MATRIX, c_int, c_int],
 }
-WITHOUT_CONTEXT = re.compile(r"cu(Init|GetErrorName|Device|CtxSetCurrent)")
+WITHOUT_CONTEXT = re.compile(r"cu(Init|DriverGetVersion|GetErrorName|Device|CtxSetCurrent)")
 
 
 @functools.cache
@@ -82,14 +82,14 @@ class Refusal(Exception):
 
 
 class StandIn:
-    def __init__(self, monkeypatch, *cards):
-        self.cards = cards
+    def __init__(self, monkeypatch, *cards, release=13):
+        self.cards, self._release, self.opened = cards, release, set()
         self.live, self.mistakes = {}, []  # what each handle stands for; and what went wrong, since C cannot raise it
         self._handles, self._thread, self._callbacks, self._name = itertools.count(1 << 40), threading.local(), [], None
         monkeypatch.setattr(driver_api, "open_driver", lambda: self)
         monkeypatch.setattr(driver_api, "driver", functools.cache(driver_api.driver.__wrapped__))
-        monkeypatch.setattr(cublas, "open_toolkit", lambda name: self)
-        monkeypatch.setattr(driver, "Nvrtc", object)
+        monkeypatch.setattr(cublas, "open_toolkit", self._open)
+        monkeypatch.setattr(driver, "Nvrtc", functools.partial(self._open, "nvrtc"))
         monkeypatch.setattr(driver, "build", self._build)
 
     def __getitem__(self, symbol):
@@ -112,6 +112,10 @@ class StandIn:
     @property
     def _card(self):
         return getattr(self._thread, "card", None)
+
+    def _open(self, name, releases):
+        self.opened.add((name, releases))
+        return self
 
     def _build(self, _, kernels, capability):
         """An image is the file's name, since the emulator builds the source itself."""
@@ -138,6 +142,9 @@ class StandIn:
 
     def cuInit(self, flags):
         require(flags == 0, "cuInit takes no flags")
+
+    def cuDriverGetVersion(self, out):
+        put(out, 1000 * self._release + 40, c_int)
 
     def cuGetErrorName(self, status, out):
         name = next(name for name, value in constants().items() if value == status and "ERROR" in name)
