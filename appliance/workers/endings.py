@@ -47,11 +47,6 @@ class Endings:
                 f"the worker met an illegal instruction, one that this CPU lacks, with the {self.plan.isa} kernels",
                 f"{slower}report it with the output of `moebox doctor`",
             )
-        if exit.status == -signal.SIGBUS:
-            return Crash(
-                f"the worker could not read its weights: {self.model.path} changed, or its disk failed",
-                "check the file and the disk",
-            )
         # After a signal, the last line has nothing to do with the end.
         said = f" ({last_line:.300})" if last_line and exit.status > 0 else ""
         return Crash(f"the worker {describe_exit(exit.status)}{said}", self._see_log)

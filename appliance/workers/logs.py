@@ -20,7 +20,7 @@ NOTE = re.compile(r"[\d :-]+ moebox: ")
 
 # What a disk has refused, by file. It is shown as the log's end, and saved with the first line that the disk takes.
 _unsaved: dict[Path, bytearray] = {}
-_lock = threading.Lock()
+_lock = threading.RLock()  # a finaliser may log
 
 
 @dataclass(frozen=True)

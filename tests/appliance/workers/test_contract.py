@@ -59,7 +59,7 @@ def test_each_kind_of_crash_is_named_and_healed(rig):
     crashes = {
         "exited with status 9": {"then": "die"},
         "was killed": {"then": "signal", "number": signal.SIGKILL},
-        "could not read its weights": {"then": "signal", "number": signal.SIGBUS},
+        "died of signal 7 (Bus error)": {"then": "signal", "number": signal.SIGBUS},
         "met a CUDA error: an illegal address": {"then": "fault"},
     }
     for count, (words, order) in enumerate(crashes.items(), start=2):
