@@ -49,7 +49,9 @@ class Variable:
 def _shaped(pattern: str, example: str, tidy: Callable[[str], str] = str) -> AfterValidator:
     def check(text: str) -> str:
         text = tidy(text.strip())
-        if len(text) > MAX_CHARS or not re.fullmatch(pattern, text, re.ASCII | re.IGNORECASE):
+        if len(text) > MAX_CHARS:
+            raise ValueError(f"give up to {MAX_CHARS:,} characters")
+        if not re.fullmatch(pattern, text, re.ASCII | re.IGNORECASE):
             raise ValueError(f"write it like {example}")
         return text
 
