@@ -46,6 +46,10 @@ class OpCost:
     def held_bytes(self) -> int:
         return sum(self.tensors.values())
 
+    def touched(self, tokens: int) -> float:
+        """The share of its weights that so many tokens read, if routing is even."""
+        return 1 - (1 - self.token_share) ** tokens
+
     @cached_property
     def work(self) -> str:
         """The same for ops that take the same time, as those of like layers do."""

@@ -154,7 +154,7 @@ class _Step:
         return 1 if cost.per_output and not self._decodes else self._tokens
 
     def _touched(self, cost: OpCost) -> float:
-        return 1 - (1 - cost.token_share) ** self._rows(cost)
+        return cost.touched(self._rows(cost))
 
     def _product_ops(self, cost: OpCost) -> float:
         return 2 * self._rows(cost) * cost.token_share * cost.weights

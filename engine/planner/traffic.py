@@ -1,19 +1,18 @@
 """The bytes that a decode step reads from memory, which set its speed."""
 
 from engine.graph.graph import Graph
-from engine.graph.ops import Attention, Embed, Experts, LatentAttention
+from engine.planner.costs import list_costs
 from engine.planner.plan import cache_bytes
 from engine.settings import CacheType
 
 
 def decode_bytes(graph: Graph, batch: int, depth: int, cache_type: CacheType) -> float:
-    """For `batch` sequences of `depth` tokens, if routing is even. An expert that several choose is read once."""
-    total = float(batch * sum(state.slot_bytes for state in graph.recurrences))
-    for op in graph.ops:
-        if isinstance(op, Attention | LatentAttention):
-            seen = min(depth, graph.groups[op.cache.group].window or depth)
-            total += batch * seen * cache_bytes(op.cache, cache_type)
-        if not isinstance(op, Embed):
-            share = 1 - (1 - op.active / op.count) ** batch if isinstance(op, Experts) else 1
-            total += share * sum(weight.nbytes for weight in op.weights)
+    """For `batch` sequences of `depth` tokens. An expert that several choose is read once."""
+    total = 0.0
+    for cost in list_costs(graph):
+        total += cost.touched(batch) * cost.read_bytes
+        if cost.cache:
+            total += batch * min(depth, cost.window) * cache_bytes(cost.cache, cache_type)
+        if cost.state:
+            total += batch * cost.state.slot_bytes
     return total
