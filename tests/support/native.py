@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import hashlib
+import os
 import subprocess
 from pathlib import Path
 
@@ -60,6 +61,7 @@ def _library(file, *makers):
     if not Path("/usr/include/simde").is_dir():
         needs.missing("SIMDe is not installed: apt-get install libsimde-dev")
     flags = ["-Og", "-mavx2", "-mfma", "-mf16c", "-Wno-psabi", "-shared", "-fPIC", "-fno-gnu-unique"]
+    flags += os.environ.get("MOEBOX_TEST_CXXFLAGS", "").split()  # a sanitizer's, where one is loaded
     flags += [f"-DMAKERS={','.join(f'moebox::{each}' for each in makers)}", "-include", TESTS / "emulated_x86.h"]
     return ctypes.CDLL(
         build(file, *flags, "-include", NATIVE / f"kernels/x86/{file}.cpp", TESTS / "export_kernels.cpp")
