@@ -23,6 +23,8 @@ up() {
   check_name
   check_port
   check_folders
+  settle_release
+  load_options "$SOURCE"
   start_release "$SOURCE" || fail "the daemon did not start, for the reason above: mend that, and run $NAME up again"
   announce
 }
@@ -89,6 +91,8 @@ run_inside() {
 PASSED=(MOEBOX_CONTAINER MOEBOX_LIBRARY MOEBOX_URL MOEBOX_API_KEY TERM NO_COLOR HF_ENDPOINT "${TOKENS[@]}" {HTTP,HTTPS,NO}_PROXY)
 
 load_options "$SOURCE"
+[[ ${1:-} == @(up|uninstall) ]] || ! is_unsettled ||
+  warn "an install or upgrade has not ended: unless the installer is still running, $NAME up finishes or undoes it"
 case ${1:---help} in
   up | down | uninstall)
     [[ ${2:-} != -h && ${2:-} != --help ]] || { host_commands && exit; }

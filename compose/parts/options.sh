@@ -72,6 +72,7 @@ read_options() {
   [[ -z $CONFIG ]] || check_config_file "$CONFIG"
   STATE=${XDG_CONFIG_HOME:-$HOME/.config}/moebox/$NAME
   [[ $ACTION == build-only ]] || lock_state
+  [[ $ACTION != install ]] || settle_release
 
   set_default_folders
   local -A defaults=()
@@ -175,4 +176,6 @@ lock_state() {
   (umask 077 && mkdir -p "${STATE%/*}") || fail "cannot make ${STATE%/*}: set XDG_CONFIG_HOME to a folder of your own"
   exec 9<"${STATE%/*}"
   flock --nonblock 9 || fail "another install, start or stop is under way: wait for it to end"
+  # An installer that was killed between the two renames of accept_release.
+  [[ -d $STATE/current || ! -d $STATE/retired ]] || mv "$STATE/next" "$STATE/current"
 }

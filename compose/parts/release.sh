@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # A release is a folder with all that starts the appliance: options, compose files and these scripts, but no checkout.
 # STATE/next is written and tried, and becomes STATE/current only once it is healthy.
+# Marks in STATE/next tell how far that came, should the installer be killed: `switching`, and then `abandoned`.
 
 # Usage: kept KEY prints that option of the current release, if there is one.
 kept() { [[ ! -d $STATE/current ]] || sed -n "s/^$1=//p" "$STATE/current/options"; }
@@ -41,6 +42,7 @@ write_release() {
 
 switch_release() {
   local key
+  touch "$STATE/next/switching"
   # Half of an upgrade would leave the old release with a store that it cannot read.
   trap 'abandon_release "this was interrupted"' INT TERM HUP
   ! is_upgrade || back_up_store || abandon_release "the store could not be backed up, for the reason above"
@@ -53,28 +55,68 @@ switch_release() {
   start_release "$STATE/next" || abandon_release "the daemon did not start, for the reason above"
   ! is_upgrade || check_models || abandon_release "the new build does not serve, for the reason above"
   trap - INT TERM HUP
-  rm -rf "$STATE/next/store"
-  rm -rf "$STATE/current"
+  accept_release
+}
+
+# Only renames come before the end, so that no folder is ever left half deleted under a name that counts.
+accept_release() {
+  rm -rf "$STATE/retired"
+  [[ ! -d $STATE/current ]] || mv "$STATE/current" "$STATE/retired"
   mv "$STATE/next" "$STATE/current"
+  rm -rf "$STATE/retired" "$STATE"/current/{store,switching}
   hold_image
 }
 
 # Usage: abandon_release CAUSE
 abandon_release() {
-  local outcome="Nothing was installed"
   trap '' INT TERM HUP PIPE
+  undo_release
+  fail "$1. $OUTCOME."
+}
+
+# The options of STATE/next are loaded. Sets OUTCOME. It may be cut short at any point, and run again.
+undo_release() {
+  OUTCOME="Nothing was installed"
+  touch "$STATE/next/abandoned"
   if [[ -d $STATE/current ]]; then
     restore_store
     say "Starting the earlier install again"
     load_options "$STATE/current"
-    outcome="The earlier install is running again"
-    start_release "$STATE/current" && check_models || outcome="The earlier install does not serve either"
+    OUTCOME="The earlier install is running again"
+    start_release "$STATE/current" && check_models || OUTCOME="The earlier install does not serve either"
   else
     remove_containers
   fi
+  rm "$STATE/next/switching"
   rm -rf "$STATE/next"
-  fail "$1. $outcome."
 }
+
+is_unsettled() { [[ -e $STATE/next/switching ]]; }
+
+# Ends what a killed installer began. A new daemon that answers may have been in use since, so it is kept with all that
+# was done through it, even if one of its models has failed. A subshell, because it loads other options.
+settle_release() (
+  is_unsettled || return 0
+  say "An earlier run of the installer was cut short"
+  load_options "$STATE/next"
+  check_docker
+  check_compose
+  check_name
+  check_mounted "${OPTION[data]}"
+  if [[ -e $STATE/next/abandoned ]]; then
+    say "It was already being undone"
+  elif is_upgrade && [[ $(inspect '{{.Image}}') == "$(kept image-id)" ]]; then
+    drop_backup # the new daemon never had the store, and the old one may have changed it since
+  elif start_release "$STATE/next" && check_models; then
+    EARLIER_COMMAND=$(kept bin)/$NAME
+    accept_release
+    write_command
+    say "That run is now finished"
+    return
+  fi
+  undo_release
+  warn "that run is now undone. $OUTCOME."
+)
 
 COMMAND_MARK="# Written by Moebox's installer."
 
@@ -107,6 +149,8 @@ SCRIPT
 uninstall() {
   check_docker
   check_name
+  # The backup is about to go, and may be all that there is of the store.
+  [[ ! -e $STATE/next/abandoned ]] || (load_options "$STATE/next" && restore_store)
   remove_containers
   if is_own_command "${OPTION[bin]}/$NAME"; then rm "${OPTION[bin]}/$NAME"; fi
   rm -rf "$STATE"

@@ -20,8 +20,10 @@ back_up_store() {
   for file in "${KEPT_FILES[@]}"; do
     [[ ! -e ${OPTION[data]}/$file ]] || cp --archive -- "${OPTION[data]}/$file" "$draft" || return
   done
-  mv "$draft" "$STATE/next/store"
+  find "$draft" -exec sync {} + && mv "$draft" "$STATE/next/store"
 }
+
+drop_backup() { [[ ! -d $STATE/next/store ]] || mv "$STATE/next/store" "$STATE/next/store.dropped"; }
 
 # A daemon that answers its health check may still be unable to serve. A load has its own limit, on lack of progress.
 check_models() {
@@ -56,4 +58,6 @@ restore_store() {
   for file in "${KEPT_FILES[@]}"; do rm -f -- "${OPTION[data]}/$file"; done
   find "$STATE/next/store" -mindepth 1 -exec cp --archive --target-directory "${OPTION[data]}" -- {} + ||
     fail "the store could not be put back: copy the files in $STATE/next/store to ${OPTION[data]}, and run $NAME up"
+  sync --file-system -- "${OPTION[data]}"
+  drop_backup # or a second try would undo what the old daemon does from here on
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
@@ -127,15 +128,74 @@ def test_an_upgrade_to_a_broken_build_ends_with_the_old_one_serving(installed, e
     assert "Paris" in answer(installed)
 
 
-@pytest.mark.full
-def test_an_upgrade_that_is_interrupted_is_undone(installed):
-    store, before = installed.data / "moebox.db", standing(installed)
-    version, hangs = store_version(store), next_build(installed, (SERVER, "serve = lambda *_: signal.pause()"))
-    pid_file = installed.folder / "installer.pid"
-    command = ("sh", "-c", 'echo $$ >"$0" && exec "$@"', pid_file, INSTALLER, "--name", installed.name)
+def cut_short(host, image, number, when):
+    """Upgrades to this image, and sends the signal to the installer and its children once `when()` is true."""
+    pid_file = host.folder / "installer.pid"
+    command = ("sh", "-c", 'echo $$ >"$0" && exec "$@"', pid_file, INSTALLER, "--name", host.name, "--image", image)
     with ThreadPoolExecutor() as pool:
-        upgrade = pool.submit(installed.run, *command, "--image", hangs)
-        wait_for(lambda: upgrade.done() or store_version(store) > version)
-        os.kill(int(pid_file.read_text()), signal.SIGTERM)
-    assert "this was interrupted. The earlier install is running again" in refused(upgrade.result())
+        upgrade = pool.submit(host.run, *command, start_new_session=True)
+        wait_for(lambda: upgrade.done() or when(), 600)
+        assert not upgrade.done(), upgrade.result().stderr
+        os.killpg(int(pid_file.read_text()), number)
+    return upgrade.result()
+
+
+def kill_at(host, image, program, words):
+    """Kills the installer as it is about to run this program with these words among its arguments."""
+    real = shutil.which(program)
+    host.provide(program, f'case "$*" in *"{words}"*) kill -KILL 0 ;; esac; exec {real} "$@"')
+    try:
+        assert host.again("--image", image, start_new_session=True).returncode == -signal.SIGKILL
+    finally:
+        (host.bin / program).unlink()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+def test_an_upgrade_that_is_interrupted_is_undone(installed, number):
+    store, before = installed.data / "moebox.db", standing(installed)
+    version = store_version(store)
+    broken = "serve = lambda *_: signal.pause()" if number == signal.SIGTERM else "serve = None"
+    done = cut_short(installed, next_build(installed, (SERVER, broken)), number, lambda: store_version(store) > version)
+    if number == signal.SIGTERM:
+        assert "this was interrupted. The earlier install is running again" in refused(done)
+    else:
+        assert "undone. The earlier install is running again" in installed.moebox("up").stderr
     assert (store_version(store), standing(installed)) == (version, before)
+
+
+def test_a_killed_upgrade_whose_daemon_serves_is_finished_with_what_was_done_since(installed):
+    image = next_build(installed)
+    kill_at(installed, image, "mv", "/retired")
+    key = installed.api("POST", "/keys", json={"name": "made since"})["key"]
+    assert "up finishes or undoes it" in installed.moebox("ls").stderr
+    assert "That run is now finished" in installed.moebox("up").stderr
+    assert installed.inspect(installed.name)["Image"] == image
+    assert "Paris" in answer(installed, key)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("edits", "program", "words"),
+    [
+        pytest.param([], "mv", "store.new", id="with half a backup"),
+        pytest.param([(SERVER, "serve = None")], "cp", "--target-directory", id="with the store half put back"),
+        pytest.param([(SERVER, "serve = None")], "rm", "next/switching", id="at the end of undoing it"),
+    ],
+)
+def test_an_upgrade_that_is_killed_is_undone_by_the_next_install(installed, edits, program, words):
+    store, old = installed.data / "moebox.db", installed.inspect(installed.name)["Image"]
+    version, before = store_version(store), standing(installed)
+    kill_at(installed, next_build(installed, *edits), program, words)
+    done = installed.again()
+    assert "that run is now undone" in done.stderr and succeeded(done)
+    assert (installed.inspect(installed.name)["Image"], store_version(store)) == (old, version)
+    assert standing(installed) == before
+
+
+@pytest.mark.full
+def test_an_upgrade_that_is_killed_between_two_releases_keeps_its_options(installed):
+    image, key = next_build(installed), installed.key
+    kill_at(installed, image, "mv", f"/next {installed.folder}")
+    assert key in succeeded(installed.again())
+    assert installed.inspect(installed.name)["Image"] == image
