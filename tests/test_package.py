@@ -80,7 +80,7 @@ def use(environment):
         daemon.http.post("/login", data={"key": daemon.key})
         page = daemon.http.get("/chat/smol", headers={"Accept-Language": "zh"}).raise_for_status().text
         assert 'lang="zh-Hans"' in page
-        assets = re.findall(r'(?:src|href)="([^"]*/static/[^"]+)"', page)
+        assets = re.findall(r'(?:src|href)="\.\.(/assets/[^"]+)"', page)
         assert assets and all(daemon.http.get(asset).status_code == 200 for asset in assets)
 
 
