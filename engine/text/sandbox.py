@@ -76,6 +76,7 @@ def _render(template: Template, variables: dict[str, Any], characters: int) -> d
 def main(seconds: float, memory_bytes: int, characters: int) -> None:
     resource.setrlimit(resource.RLIMIT_AS, (memory_bytes, memory_bytes))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # or a killed parent's log would end in this process's traceback
     for request in sys.stdin:  # ends when the parent closes the pipe, or dies
         # The kernel ends the process at the limit, even inside one long call, and even if the parent has died.
         signal.setitimer(signal.ITIMER_PROF, seconds)

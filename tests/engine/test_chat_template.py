@@ -12,7 +12,7 @@ import transformers
 
 from engine.errors import MoeboxError
 from engine.modelfile.model import open_model
-from engine.text.template import ChatTemplate
+from engine.text.template import ChatTemplate, _start_sandbox
 from tests.support import needs
 from tests.support.models import ROOT, tiny_gguf, tiny_tokenizer
 
@@ -147,3 +147,10 @@ def test_the_sandbox_dies_with_its_parent(body):
         parent.kill()
         # The sandbox shares its parent's stderr, so the pipe ends only when both have gone.
         assert parent.communicate(timeout=60) == (b"", b"")
+
+
+def test_a_sandbox_whose_parent_has_gone_ends_in_silence(capfd):
+    with _start_sandbox() as sandbox:
+        sandbox.stdout.close()
+        sandbox.stdin.write(b'["Hello", {}]\n')
+    assert capfd.readouterr().err == ""
