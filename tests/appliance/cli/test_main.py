@@ -120,7 +120,9 @@ def test_a_working_folder_that_was_removed(tmp_path):
 
 def test_a_locale_that_lacks_the_letters_of_a_path(tmp_path):
     (tmp_path / "模型.yaml").write_text("models: []")
-    done = run_cli(environment(tmp_path, PYTHONIOENCODING="latin-1:surrogateescape"), "apply", "--check", "模型.yaml", cwd=tmp_path)
+    done = run_cli(
+        environment(tmp_path, PYTHONIOENCODING="latin-1:surrogateescape"), "apply", "--check", "模型.yaml", cwd=tmp_path
+    )
     assert done.returncode == 0 and "\\u6a21\\u578b.yaml has no mistake" in done.stdout, done.stderr
 
 
