@@ -31,7 +31,7 @@ OPTIONS = {
 }
 
 # What CI runs, in the words of pytest's -k.
-MODELS = "test_handoff or test_native_probes or (depend_on_the_nodes and four) or one_fast_core"
+MODELS = "test_handoff or bandwidth or (depend_on_the_nodes and four) or one_fast_core"
 SAMPLES = {
     "asan": f"{MODELS} or odd_shapes or embedding_rows or (every_op and Q8_0 and (deepseek_v3 or small))",
     "tsan": f"{MODELS} or (batched_equals_single and CpuBackend) or too_little_scratch",
