@@ -157,7 +157,7 @@ class Builder:
 
     def _narrow_to_outputs(self) -> Iterator[tuple[Op, int | None]]:
         """Once every cache has been filled no token needs another's row, so only rows with wanted logits go on."""
-        fillers: dict[Cache | Recurrence, int] = {}
+        fillers: dict[object, int] = {}  # the first op that names each cache or state
         for index, (op, _) in enumerate(self._ops):
             for kept in (*op.fields_of(Cache).values(), *op.fields_of(Recurrence).values()):
                 fillers.setdefault(kept, index)

@@ -44,7 +44,7 @@ def open_toolkit(name: str, releases: Sequence[int] = tuple(OLDEST_CARDS)) -> ct
     try:
         path = next(wheels, None) or Path(str(pathfinder.load_nvidia_dynamic_lib(name).abs_path)).resolve()
         if path.name.startswith(tuple(files)):
-            return ctypes.CDLL(path)
+            return ctypes.CDLL(str(path))
         why = f"this card and driver need that of CUDA {' or '.join(map(str, releases))}, and {path} is another"
     except (OSError, RuntimeError) as error:
         why = f"{str(error).splitlines()[0]:.200}"
