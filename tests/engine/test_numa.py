@@ -49,7 +49,7 @@ def on_nodes(path, cores):
 
 @pytest.mark.parametrize("cores", [(1, 1), (2, 1, 1, 3)], ids=["two", "four"])
 @pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "deepseek_v3", "qwen3_5_moe_text"])
-def test_logits_do_not_depend_on_the_nodes_and_come_from_the_arenas_alone(tmp_path, family, cores):
+def test_logits_do_not_depend_on_the_nodes_and_come_from_the_arenas_alone(monkeypatch, tmp_path, family, cores):
     path = Path(shutil.copy(tiny_gguf(family), tmp_path))
     expected = all_logits(*load(tiny_gguf(family), cache_type="f32"), TOKENS, decoded=4)
     model, graph, plan = on_nodes(path, cores)
@@ -57,6 +57,7 @@ def test_logits_do_not_depend_on_the_nodes_and_come_from_the_arenas_alone(tmp_pa
     backend = CpuBackend(model, graph, plan, lambda *progress: told.append(progress))
     assert backend.degraded == ()
     assert sum(plan.arena_bytes) >= told[-1][0] == told[-1][1] > 0.9 * sum(plan.arena_bytes)
+    monkeypatch.setattr(HostWeights, "require_whole", lambda _: None)  # it would notice the writing below
     with model.paths[0].open("r+b") as file:
         for op in graph.ops:
             for weight in op.weights if isinstance(op, Experts) else ():
