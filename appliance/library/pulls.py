@@ -4,6 +4,7 @@ A pull that should go on is in the store, so it outlives a kill. One that has on
 """
 
 import contextlib
+import gc
 import logging
 import shutil
 import threading
@@ -214,6 +215,7 @@ class Pulls:
             with self.lock:
                 self._stopping.pop(job, None)
                 job.finish("paused" if state == "running" else state, failure)
+        gc.collect()  # its HTTP client lies in a cycle, with nearly 1 MiB, and those of many pulls would pile up
 
     def _attempt(self, job: Job) -> tuple[JobState, MoeboxError | None]:
         name, source = job.view.model, job.view.source
