@@ -76,7 +76,9 @@ def test_targets_benchmarks_and_the_installer_take_what_is_shown(page):
         if make := re.match(r"make (\S+)", code):
             assert make[1] in targets, code
         elif module := re.search(r"python -m ((?:benchmarks|tests)\.\S+)(.*)", re.sub(r"['\"].*?['\"]", "", code)):
-            assert flags_in(module[2]) <= flags_in((ROOT / f"{module[1].replace('.', '/')}.py").read_text()), code
+            path = ROOT / module[1].replace(".", "/")
+            main = path / "__main__.py" if path.is_dir() else path.with_suffix(".py")
+            assert flags_in(module[2]) <= flags_in(main.read_text()), code
         elif code.startswith("compose/install.sh"):
             assert flags_in(code) <= options, code
 
