@@ -10,6 +10,7 @@ import socket
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -83,7 +84,7 @@ def http_server(app: Flask, listener: socket.socket, max_batch: int) -> Iterator
         recv_bytes=1 << 16,
         asyncore_use_poll=True,
     )
-    server.channel_class = Channel
+    server.channel_class = partial(Channel, app)
     thread = threading.Thread(target=server.run, name="http", daemon=True)
     thread.start()
     try:

@@ -1,7 +1,9 @@
 """The API over a real socket, tokenizer and template. The model is a script, so that a test can choose its words."""
 
 import contextlib
+import socket
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -11,6 +13,7 @@ from engine.errors import MoeboxError
 from engine.scheduler.generator import MAX_WAITING
 from engine.server import choice, prompts, reply, service, usage
 from engine.server.access import require_key, require_local
+from engine.server.heads import MAX_HEAD_BYTES
 from engine.server.spec import MAX_BODY_BYTES
 from tests.support.daemon import wait_for
 from tests.support.scripted import CHAT, COMPLETIONS, HELLO, NAN, error_of, saying, started
@@ -371,6 +374,31 @@ def test_with_a_key_every_route_but_health_wants_it():
                 assert error_of(server.http.get(path, headers=headers), 401)["code"] == "invalid_api_key"
         for headers in ({"Authorization": "bearer secret"}, {"x-api-key": "secret", "Host": "box.example"}):
             assert server.http.get("/v1/models", headers=headers).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("key", "size", "status"), [("wrong", MAX_BODY_BYTES, 401), ("secret", 2 * MAX_BODY_BYTES, 413)]
+)
+def test_a_body_that_will_be_refused_is_not_kept(key, size, status):
+    piece, headers = bytes(1 << 16), {"x-api-key": key, "Content-Length": str(size)}
+    with started(guard=lambda app: require_key(app, "secret")) as server:
+        tracemalloc.start()
+        try:
+            error_of(server.http.post(CHAT, content=iter([piece] * (size >> 16)), headers=headers), status)
+            assert tracemalloc.get_traced_memory()[1] < size / 4
+        finally:
+            tracemalloc.stop()
+
+
+def test_a_body_in_chunks_is_read_with_a_key_and_cut_off_without():
+    body = [b'{"max_tokens": 1, "prompt": "Hi"', b" " * MAX_HEAD_BYTES, b"}"]
+    with started(guard=lambda app: require_key(app, "secret")) as server:
+        assert server.http.post(COMPLETIONS, content=iter(body), headers={"x-api-key": "secret"}).is_success
+        error_of(server.http.post(COMPLETIONS, content=iter([b"{}"])), 401)
+        with socket.create_connection(("127.0.0.1", server.http.base_url.port), timeout=60) as client:
+            client.sendall(f"POST {CHAT} HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n".encode())
+            client.sendall(b"0" * (MAX_HEAD_BYTES + 1))
+            assert client.recv(1 << 16).startswith(b"HTTP/1.1 401")
 
 
 def test_without_a_key_foreign_names_and_pages_are_refused():
