@@ -40,7 +40,11 @@ class MappedWeights:
     def require_whole(self) -> None:
         """What was read before this passes came from the files as they were mapped."""
         for stamp, mapped in zip(self._stamps, self._maps, strict=True):
-            if mapped.size() < len(mapped):
+            try:
+                size = mapped.size()
+            except OSError as error:  # a network's disk has gone, or another machine has deleted the file
+                raise FileChanged(stamp.path, f"could not be reached ({error.strerror})") from error
+            if size < len(mapped):
                 raise FileChanged(stamp.path, "was cut short")
             if stamp.change() == "written over":
                 raise FileChanged(stamp.path, "was written over")

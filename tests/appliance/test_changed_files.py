@@ -1,5 +1,7 @@
 """A model's file that is deleted, replaced, written over or cut short while a real worker serves it."""
 
+import errno
+import mmap
 import os
 import shutil
 import signal
@@ -58,6 +60,28 @@ def test_a_step_that_meets_the_end_of_a_cut_file_is_an_error_and_no_signal(tmp_p
     monkeypatch.setattr(CpuBackend, "run_stages", cut)
     with pytest.raises(FileChanged, match="could not be read from its disk" if is_restored else "was cut short"):
         backend.run([Segment([1, 2, 3], 0, [[0]])])
+
+
+def test_links_modes_and_renames_are_no_change(tmp_path):
+    path = shutil.copyfile(tiny_gguf("granitemoe", "Q8_0"), tmp_path / "model.gguf")
+    backend, step = CpuBackend(*planned(path)), [Segment([1, 2, 3], 0, [[0]])]
+    logits = backend.run(step).copy()
+    (tmp_path / "link").hardlink_to(path)
+    path.chmod(0o400)
+    assert (backend.run(step) == logits).all()
+    path.rename(tmp_path / "moved")
+    assert (backend.run(step) == logits).all()
+
+
+def test_a_file_that_its_server_has_lost_is_explained(monkeypatch):
+    class Stale(mmap.mmap):
+        def size(self):
+            raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+
+    model = planned(tiny_gguf("granitemoe", "Q8_0"))
+    monkeypatch.setattr(mmap, "mmap", Stale)
+    with pytest.raises(FileChanged, match=r"could not be reached \(Stale file handle\)"):
+        CpuBackend(*model)
 
 
 def test_any_other_bus_error_still_ends_the_process():
