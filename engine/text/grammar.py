@@ -1,11 +1,17 @@
 """Constrained decoding: llguidance works out which of a model's tokens a grammar allows next."""
 
+import hashlib
 import json
 import re
+import signal
+import subprocess
+import sys
 import threading
+from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +25,8 @@ from engine.units import GIB
 
 MAX_GRAMMAR_CHARS = 1 << 22
 MAX_SYMBOLS = 65_000  # llguidance numbers them in 16 bits
+MAX_PATTERN_SECONDS = 5.0  # of CPU time; llguidance's own limits bound the cost of all but patterns
+_TRIAL = Path(__file__).with_name("grammar_trial.py")
 # llguidance recurses along references and properties, and a usual stack would overflow, which kills the process.
 # This holds the 50,000 parts that it takes, at 6 kB each. Only what is used of it is ever mapped.
 _STACK_BYTES = GIB
@@ -26,6 +34,7 @@ _STACK_BYTES = GIB
 _LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
 # Enough to indent, and too little for a model to fill its reply with.
 _JSON_SPACE = r"[\x20\x09\x0A\x0D]{1,64}"
+_PATTERN = re.compile(r'"pattern(?:Properties)?": ')
 _SPECIAL_MARK = b"\xff"  # llguidance's, which no text can hold
 
 
@@ -65,17 +74,32 @@ class Grammars:
         self._tokenizer = tokenizer
         self._lock = threading.Lock()
         self._indexed: LLTokenizer | None = None
+        self._tried: deque[bytes] = deque(maxlen=256)  # digests; an agent sends the same tools on every turn
 
     def lark(self, text: str) -> Grammar:
         """llguidance's dialect. A control token is written `<[id]>`; any other special token is just its text."""
         check_size(len(text))
         with self._lock, ThreadPoolExecutor(1) as thread:
+            if _PATTERN.search(text):
+                self._try(text.encode(errors="replace"))
             usual = threading.stack_size(_STACK_BYTES)
             try:
                 compiled = thread.submit(self._compile, text)
             finally:
                 threading.stack_size(usual)
             return compiled.result()
+
+    def _try(self, text: bytes) -> None:
+        if (digest := hashlib.sha256(text).digest()) in self._tried:
+            return
+        command = [sys.executable, "-P", str(_TRIAL), str(MAX_PATTERN_SECONDS), str(_STACK_BYTES)]
+        # What it prints may quote the schema, and Ctrl-C in a terminal is for the parent.
+        status = subprocess.run(command, input=text, stderr=subprocess.DEVNULL, process_group=0, check=False).returncode
+        if status:
+            slow = f"its patterns take longer than the limit of {MAX_PATTERN_SECONDS:g} seconds to compile"
+            problem = slow if status == -signal.SIGPROF else f"compiling its patterns ended with status {status}"
+            raise MoeboxError(f"the schema cannot be enforced ({problem})", "use fewer or simpler patterns")
+        self._tried.append(digest)
 
     def _compile(self, text: str) -> Grammar:
         self._indexed = self._indexed or _index(self._tokenizer)

@@ -7,6 +7,7 @@ from engine.text.replies.format import CallFormat, Tool
 from engine.text.replies.lark import SPACE, Lark
 from engine.text.replies.parser import Expected, State
 from engine.text.replies.pieces import Json
+from engine.text.schemas import check_properties
 
 _ANY: Json = {"type": "object"}
 
@@ -37,6 +38,7 @@ def reply_grammar(
 
 
 def _calls(lark: Lark, calls: CallFormat, tools: Sequence[Tool], *, after_text: bool, parallel: bool) -> str:
+    check_properties([tool.parameters for tool in tools])  # some formats write an object's rule themselves
     before, between, after = calls.layout
     trigger = lark.either(map(lark.until if after_text else lark.literal, calls.triggers))
     opening = f"{trigger} {lark.literal(before.removeprefix(calls.triggers[0]))}"

@@ -42,17 +42,17 @@ class _Values:
 
     def __init__(self, lark: Lark, root: Json) -> None:
         self._lark, self._root = lark, root
-        self._known: dict[tuple[str, int], str] = {}
+        self._known: dict[tuple[int, int], tuple[str, object]] = {}  # each holds its schema, whose id must stay its own
 
     def of(self, schema: object, depth: int) -> str:
-        key = json.dumps(schema), depth
+        key = id(schema), depth
         if key not in self._known:
             rules = (
                 {name: it for name, it in schema.items() if name not in _REMARKS} if isinstance(schema, dict) else {}
             )
             own = self._own_form(rules, depth - 1) if depth else None
-            self._known[key] = own or self._lark.json(standalone(rules, self._root))
-        return self._known[key]
+            self._known[key] = own or self._lark.json(standalone(rules, self._root)), schema
+        return self._known[key][0]
 
     def _own_form(self, schema: Json, depth: int) -> str | None:
         lark, quote = self._lark, self._lark.literal(QUOTE)

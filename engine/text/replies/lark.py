@@ -18,7 +18,13 @@ class Lark:
         self._rules: dict[str, str] = {}
         self._characters = 0
 
+    def count(self, characters: int) -> None:
+        """All that is written counts, though its rule be there already: references can repeat it without end."""
+        self._characters += characters
+        check_size(self._characters)
+
     def literal(self, text: str) -> str:
+        self.count(len(text))
         parts = filter(None, self._split(text))
         return " ".join(
             f"<[{self._controls[part]}]>" if part in self._controls else json.dumps(part, ensure_ascii=False)
@@ -27,9 +33,7 @@ class Lark:
 
     def json(self, schema: Json) -> str:
         body = f": {json_rule(schema)}"
-        # Counted even where the rule is there already: each argument's repeats the definitions that it needs.
-        self._characters += len(body)
-        check_size(self._characters)
+        self.count(len(body))
         return self._rule(body)
 
     def until(self, marker: str) -> str:

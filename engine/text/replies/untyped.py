@@ -1,7 +1,7 @@
 """Arguments that are written as bare text between tags. Only the tool's schema can tell 7 from "7"."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 from engine.text.json_text import read_json
@@ -31,7 +31,7 @@ def read_pairs(name: str, text: str, pair: re.Pattern[str], tools: Tools) -> Cal
         if not (match := pair.match(text, at)):
             raise ValueError("it is not an argument")
         key, at = match[1].strip(), match.end()
-        arguments[key] = _typed(match[2], _types(properties.get(key), root))
+        arguments[key] = _typed(match[2], _types(_alternatives(properties.get(key), root)))
     return Call(name, arguments)
 
 
@@ -40,10 +40,12 @@ def pairs_rule(lark: Lark, tool: Tool, opening: Callable[[str], str], closer: st
     root, expressions = tool.parameters, []
     required = set(map(str, root["required"])) if isinstance(root.get("required"), list) else set()
     for key, schema in _properties(root).items():
-        types = _types(schema, root)
+        alternatives = list(_alternatives(schema, root))
+        lark.count(sum(1 + len(_choices(each)) for each in alternatives))
+        types = _types(alternatives)
         if types and "string" not in types:
             value = f"{lark.json(standalone(schema, root))} {lark.literal(closer)}"
-        elif words := _words(list(_alternatives(schema, root))):
+        elif words := _words(alternatives):
             value = lark.either(lark.literal(word + closer) for word in words)
         else:
             value = lark.until(closer)
@@ -67,9 +69,9 @@ def _properties(root: Json) -> Json:
     return root["properties"] if isinstance(root.get("properties"), dict) else {}
 
 
-def _types(schema: object, root: Json) -> set[str]:
+def _types(alternatives: Iterable[Json]) -> set[str]:
     types: set[str] = set()
-    for each in _alternatives(schema, root):
+    for each in alternatives:
         declared = each.get("type")
         types.update(name for name in (declared if isinstance(declared, list) else [declared]) if isinstance(name, str))
         types.update(*(_TYPES[type(value)] for value in _choices(each)))
