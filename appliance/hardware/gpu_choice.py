@@ -35,7 +35,6 @@ def choose_gpus(machine: Machine, files: Mapping[str, GpuFile]) -> GpuChoice:
         gpus.append(
             GpuProfile(
                 uuid=gpu.uuid,
-                half_type=file.half_type,
                 reserve_mib=file.reserve_mib,
                 memory_gbps=card.memory_gbps,
                 tflops=card.tflops,

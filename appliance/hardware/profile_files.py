@@ -11,7 +11,7 @@ from pydantic import Field
 import profiles
 from appliance.hardware.cpu import FLAGS
 from engine.errors import MoeboxError
-from engine.planner.machine import Capability, HalfType, Mebibytes, Name, Rate, Sentence
+from engine.planner.machine import Capability, Mebibytes, Name, Rate, Sentence
 from engine.settings import Isa
 from engine.yaml_file import Document, read_yaml_text, suggestion
 
@@ -60,7 +60,6 @@ class GpuFile:
     rank: int
     match: GpuMatch
     images: tuple[CudaImage, ...]
-    half_type: HalfType
     reserve_mib: Mebibytes
     read_efficiency: Share
     compute_efficiency: Share

@@ -9,7 +9,6 @@ from pydantic import AfterValidator, Field
 from engine.settings import Isa
 
 Image = Literal["cpu", "cuda12", "cuda13"]
-HalfType = Literal["f16", "bf16"]
 
 MAX_CPUS = 8192  # Linux's own limit
 
@@ -96,10 +95,9 @@ class GpuProfile:
     """What follows for one card that can be used."""
 
     uuid: str
-    half_type: HalfType
     reserve_mib: int  # what a worker takes on the card besides its allocations, the CUDA context included
     memory_gbps: float  # the peak
-    tflops: float  # the peak of a dense matrix product in `half_type`
+    tflops: float  # the peak of a dense matrix product in F16
     read_efficiency: float  # the share of `memory_gbps` that decode reaches
     compute_efficiency: float  # the share of `tflops` that prefill reaches
 

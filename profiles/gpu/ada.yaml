@@ -2,7 +2,6 @@
 rank: 10
 match: {least_capability: "8.9", most_capability: "8.9"}
 images: [cuda12, cuda13]
-half_type: bf16
 reserve_mib: 768
 read_efficiency: 0.7
 compute_efficiency: 0.35

@@ -1,8 +1,6 @@
-# The first cards with BF16.
 rank: 10
 match: {least_capability: "8.0", most_capability: "8.7"}
 images: [cuda12, cuda13]
-half_type: bf16
 reserve_mib: 768
 read_efficiency: 0.65
 compute_efficiency: 0.35

@@ -2,7 +2,6 @@
 rank: 10
 match: {least_capability: "10.0", most_capability: "12.1"}
 images: [cuda13]
-half_type: bf16
 reserve_mib: 1024
 read_efficiency: 0.65
 compute_efficiency: 0.35

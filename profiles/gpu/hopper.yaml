@@ -2,7 +2,6 @@
 rank: 10
 match: {least_capability: "9.0", most_capability: "9.0"}
 images: [cuda12, cuda13]
-half_type: bf16
 reserve_mib: 1024
 read_efficiency: 0.55
 compute_efficiency: 0.3

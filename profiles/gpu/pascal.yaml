@@ -2,7 +2,6 @@
 rank: 10
 match: {least_capability: "6.0", most_capability: "6.2"}
 images: [cuda12]
-half_type: f16
 reserve_mib: 512
 read_efficiency: 0.45
 compute_efficiency: 0.4

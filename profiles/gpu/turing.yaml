@@ -1,8 +1,7 @@
-# The oldest cards that CUDA 13 runs. They have no BF16, and the GTX 16 series has no tensor cores.
+# The oldest cards that CUDA 13 runs. The GTX 16 series has no tensor cores.
 rank: 10
 match: {least_capability: "7.5", most_capability: "7.5"}
 images: [cuda12, cuda13]
-half_type: f16
 reserve_mib: 640
 read_efficiency: 0.65
 compute_efficiency: 0.35

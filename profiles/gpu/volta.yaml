@@ -2,7 +2,6 @@
 rank: 10
 match: {least_capability: "7.0", most_capability: "7.2"}
 images: [cuda12]
-half_type: f16
 reserve_mib: 640
 read_efficiency: 0.6
 compute_efficiency: 0.35

@@ -78,7 +78,7 @@ def test_the_image_follows_the_cards_and_then_the_driver(home, cards, driver, im
 def test_each_card_of_a_mixed_machine_has_its_own_profile(home):
     profile = choose_profile(machine("p100", "2080", "4090"), home)
     assert profile.name == "avx2+pascal+turing+ada"
-    assert [(gpu.half_type, gpu.memory_gbps) for gpu in profile.gpus] == [("f16", 732), ("f16", 448), ("bf16", 1008)]
+    assert [gpu.memory_gbps for gpu in profile.gpus] == [732, 448, 1008]
     assert all(gpu.reserve_mib > 430 for gpu in profile.gpus)  # a CUDA context alone may take that
 
 

@@ -39,7 +39,7 @@ HYBRID = rules(EMBEDDING_ON_CPU, EXPERTS_ON_CPU)
 def computer(*mebibytes):
     """Its cards have that much free, and are far faster than its CPU."""
     gpus = tuple(Gpu("Test GPU", uuid_of(index), "8.6", mib, mib, 5, 16) for index, mib in enumerate(mebibytes))
-    cards = tuple(GpuProfile(gpu.uuid, "f16", 0, 1000, 100, 0.8, 0.5) for gpu in gpus)
+    cards = tuple(GpuProfile(gpu.uuid, 0, 1000, 100, 0.8, 0.5) for gpu in gpus)
     return replace(MACHINE, gpus=gpus), replace(PROFILE, gpus=cards, image="cuda13", core_int8_gops=1)
 
 
