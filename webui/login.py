@@ -5,6 +5,7 @@ from flask.typing import ResponseReturnValue
 
 from appliance.access import log_in, log_out, logged_in
 from appliance.errors import status_of
+from appliance.web.proxies import own_page
 from engine.errors import MoeboxError
 
 blueprint = Blueprint("login", __name__)
@@ -17,7 +18,9 @@ def form() -> ResponseReturnValue:
             log_in(request.form.get("key", ""))
         except MoeboxError as error:
             return render_template("login.html", error=error), status_of(error)
-    return redirect(url_for("console.machine.overview"), 303) if logged_in() else render_template("login.html")
+    if not logged_in():
+        return render_template("login.html")
+    return redirect(own_page(request.args.get("next", "")) or url_for("console.machine.overview"), 303)
 
 
 @blueprint.post("/logout")

@@ -1,6 +1,7 @@
 """The check that comes before every request, and the headers that go with every response."""
 
 from dataclasses import dataclass, field
+from urllib.parse import quote
 
 from flask import Flask, Response, current_app, g, redirect, request, url_for
 from werkzeug.wrappers import Response as AnyResponse
@@ -16,6 +17,7 @@ from engine.server.limits import body_too_large
 
 SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 MAX_LOGIN_BYTES = 1 << 14  # anyone may send this form, so it must cost nothing to read
+MAX_NEXT_BYTES = 2000  # so that the login's address, which escapes this one, stays within the limit
 API_PREFIXES = ("/api/", "/v1/")
 API_PAGE = "/api/v1/docs"
 REACH: dict[Scope, str] = {"admin": "", "inference": "/v1", "metrics": "/metrics"}
@@ -127,11 +129,18 @@ def _check_key(guard: _Guard, key: str) -> Caller:
 def _send_to_login(login: str | None) -> AnyResponse:
     if login and not _is_api():
         if "HX-Request" in request.headers:  # htmx would follow a redirect, and swap the login into the page
-            return Response(status=401, headers={"HX-Redirect": url_for(login)})
+            shown = request.headers.get("HX-Current-URL", "")
+            return Response(status=401, headers={"HX-Redirect": _login_for(login, shown)})
         if request.method == "GET" and wants_page():
             sites.check_host(_guard().services.settings.current)
-            return redirect(url_for(login))
+            asked = f"{quote(request.path)}?{request.query_string.decode(errors='replace')}"
+            return redirect(_login_for(login, asked.removesuffix("?")))
     raise Unauthorized("this needs a key", "send it as `Authorization: Bearer KEY` or `x-api-key: KEY`")
+
+
+def _login_for(login: str, page: str) -> str:
+    """The login's address, with the page to go on to."""
+    return url_for(login, next=page if page not in ("", "/") and len(page.encode()) <= MAX_NEXT_BYTES else None)
 
 
 def _add_headers(response: Response) -> Response:

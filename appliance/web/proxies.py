@@ -5,9 +5,10 @@ import ipaddress
 import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
-from flask import current_app, request
+from flask import current_app, request, url_for
+from werkzeug.exceptions import HTTPException
 
 from appliance.services.settings import SettingsService
 
@@ -45,6 +46,17 @@ def reachable(address: str) -> str:
         return address
     root: str = request.environ.get(__name__) or request.environ.setdefault(__name__, _root())  # once for a whole page
     return root + address[1:]
+
+
+def own_page(address: str) -> str | None:
+    """The page of this app that an address names. It is built anew from its route, so it cannot leave the site."""
+    with contextlib.suppress(ValueError, HTTPException):
+        parts = urlsplit(address)
+        path = unquote(parts.path.removeprefix(_prefix_of(address)))
+        endpoint, values = current_app.url_map.bind("").match(path, "GET")
+        query = urlencode(parse_qsl(parts.query, keep_blank_values=True))
+        return url_for(endpoint, **values) + (f"?{query}" if query else "")
+    return None
 
 
 def _root() -> str:

@@ -1,9 +1,10 @@
 import contextlib
+import html
 import itertools
 import re
 import socket
 import time
-from urllib.parse import urljoin
+from urllib.parse import urljoin, urlsplit
 
 import pytest
 
@@ -121,7 +122,7 @@ def test_each_caller_is_refused_in_its_own_form(client):
     assert client.get("/v1/models", headers=PAGE).json["error"]["code"] == "invalid_api_key"
     assert client.get("/api/v1/models", headers=PAGE).mimetype == "application/problem+json"
     for path in ("/", "/api/v1/docs"):
-        assert urljoin(path, client.get(path, headers=PAGE).location) == "/login"
+        assert urlsplit(urljoin(path, client.get(path, headers=PAGE).location)).path == "/login"
     assert client.get("/", headers={"HX-Request": "true"}).headers["HX-Redirect"] == "/login"
     policy = client.get("/nowhere").headers["Content-Security-Policy"]
     assert "default-src 'none'" in policy and "unsafe" not in policy
@@ -262,7 +263,42 @@ def test_behind_tls_the_cookie_is_secure(client, key):
 )
 def test_an_address_keeps_a_proxys_prefix_and_never_leaves_the_site(client, path, headers, login):
     response = client.get(path, headers=headers)
-    assert (response.location or response.headers["HX-Redirect"]) == login
+    assert (response.location or response.headers["HX-Redirect"]).partition("?")[0] == login
+
+
+@pytest.mark.parametrize(
+    ("path", "headers", "page"),
+    [
+        ("/", PAGE, "/"),
+        ("/models/org/a%3Fb%25%E5%A5%BD?tab=connect", PAGE, "/models/org/a%3Fb%25%E5%A5%BD?tab=connect"),
+        ("/find?q=a%26b+c&refresh=", PAGE, "/find?q=a%26b+c&refresh="),
+        ("/api/v1/docs", PAGE, "/api/v1/docs"),
+        ("/logs", PAGE | {"X-Forwarded-Prefix": "/llm"}, "/llm/logs"),
+        ("/partials/log", {"HX-Request": "true", "HX-Current-URL": "http://box/llm/logs?model=a"}, "/logs?model=a"),
+        ("/nowhere", PAGE, "/"),
+        pytest.param(f"/find?q={'%20' * 2000}", PAGE, "/", id="too long to carry"),
+    ],
+)
+def test_a_login_goes_on_to_the_page_that_was_asked_for(client, key, path, headers, page):
+    sent = client.get(path, headers=headers)
+    login = f"/login?{urlsplit(sent.location or sent.headers['HX-Redirect']).query}"
+    refused = client.post(login, data={"key": "a slip"})
+    action = html.unescape(re.search(r'action="([^"]+)"', refused.text)[1])
+    proxied = {name: value for name, value in headers.items() if name.startswith("X-")}
+    assert urljoin("/login", client.post(urljoin("/", action), data={"key": key}, headers=proxied).location) == page
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        *("https://evil.example/", "//evil.example", "///evil.example", "/\\evil.example", "/%2Fevil.example"),
+        *("javascript:alert(1)", "/\r\nLocation: //evil.example", "http://[", "/logout", "/models/../..//evil.example"),
+        "/?_external=1&_scheme=javascript",
+    ],
+)
+def test_a_login_never_goes_on_to_another_site(browser, page):
+    response = browser.get("/login", query_string={"next": page})
+    assert response.status_code == 303 and response.location.startswith("./")
 
 
 def test_a_guesser_is_throttled_and_locks_nobody_out(client, services, key):

@@ -26,7 +26,7 @@ def test_only_the_login_and_its_assets_are_public(visitor):
         if rule.endpoint not in ("console.login.form", "console.static"):
             path = re.sub("<.*?>", "pause", rule.rule)
             for method in rule.methods & {"GET", "POST"}:
-                assert urljoin(path, visitor.open(path, method=method).location) == "/login", rule
+                assert urljoin(path, visitor.open(path, method=method).location).partition("?")[0] == "/login", rule
     login = visitor.get("/login")
     assert "admin.key" in words(login)
     assets = set(re.findall(r'(?:src|href)="([^"#]*)', login.text))

@@ -64,9 +64,12 @@ def test_from_the_first_login_to_a_chat_a_budget_a_failure_and_a_revoked_key(tmp
         assert console.errors == []
 
         page.context.clear_cookies()
-        page.wait_for_url("**/login")
+        page.wait_for_url(lambda url: "/login?next=" in url)
         assert console.errors and all("401" in error for error in console.errors)
         console.errors.clear()
+        page.get_by_label("Admin key").fill(daemon.key)
+        page.keyboard.press("Enter")
+        page.wait_for_url(f"{daemon.url}/models")
 
 
 def polling_leaves_the_user_alone(console):
