@@ -32,5 +32,9 @@ class Throttled(StatusError):
         self.seconds = seconds
 
 
+class Unavailable(StatusError):
+    status = 503
+
+
 def status_of(error: MoeboxError) -> int:
     return error.status if isinstance(error, StatusError | ApiError) else 400

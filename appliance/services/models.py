@@ -110,7 +110,7 @@ class ModelService:
     @contextlib.contextmanager
     def visit(self, name: str) -> Iterator[tuple[str, Callable[[], str | None]]]:
         """For the whole of a request. Gives the model's own name, and a call that gives its worker's socket once there
-        is one, has it loaded meanwhile, and raises a Conflict if it cannot be.
+        is one, has it loaded meanwhile, and raises a Conflict if it cannot be, or Unavailable if only not now.
         """
         with self._supervisor.visit(find(self._store, name).name) as visit:
             yield visit.name, partial(self._supervisor.seat, visit)

@@ -18,7 +18,7 @@ from flask import Blueprint, Response, request
 from pydantic_core import to_json
 
 from appliance.access import caller
-from appliance.errors import Conflict, NotFound
+from appliance.errors import Conflict, NotFound, Unavailable
 from appliance.services import Services
 from appliance.services.offers import Offer
 from appliance.web.streams import UNBUFFERED, client_socket, has_left
@@ -120,6 +120,8 @@ def _refusals() -> Iterator[None]:
         yield
     except NotFound as error:
         raise ApiError(404, "model_not_found", error.cause, error.remedy, "model") from error
+    except Unavailable as error:
+        raise ApiError(error.status, "model_unavailable", error.cause, error.remedy) from error
     except Conflict as error:  # not a 409 or a 503, which the SDKs would retry in vain
         raise ApiError(400, "model_not_running", error.cause, error.remedy) from error
 

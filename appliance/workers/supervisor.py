@@ -2,12 +2,11 @@
 
 import contextlib
 import logging
-import math
 import threading
 import time
 from collections.abc import Iterator, Sequence
 
-from appliance.errors import Conflict
+from appliance.errors import Conflict, Unavailable
 from appliance.hardware.known_cards import card_warnings
 from appliance.hardware.probe import recalled
 from appliance.home import Home
@@ -168,7 +167,9 @@ class Supervisor:
             if self._closed or visit.is_turned_away or not model or not (is_wanted or model.can_be_called):
                 raise Conflict(f"{name} is {status.state}", f"run `moebox start {name}`")
             if keeper and status.failure:
-                is_old = time.monotonic() - self._given_up.get(keeper, math.inf) > self._patience.recovery
+                if keeper not in self._given_up:  # it is waiting out an outage
+                    raise Unavailable(f"{name} cannot load for now ({status.failure.cause})", status.failure.remedy)
+                is_old = time.monotonic() - self._given_up[keeper] > self._patience.recovery
                 if visit.has_waited or not (keeper.was_refused or is_old):
                     raise Conflict(f"{name} failed ({status.failure.cause})", status.failure.remedy)
             if status.failure or not is_wanted:

@@ -129,6 +129,18 @@ def test_the_gateway_refuses_as_openai_does(http, source, body, status, code):
     assert (response.status_code, response.json()["error"]["code"]) == (status, code)
 
 
+def test_a_model_that_waits_out_an_outage_is_refused_so_that_clients_try_again(http, source, tmp_path):
+    http.put(f"{MODEL}/policy", json={"on_demand": True}).raise_for_status()
+    away = Path(source).rename(tmp_path / "away")
+    refused = http.post("/v1/completions", json={"model": NAME})
+    away.rename(source)
+    error = refused.json()["error"]
+    assert (refused.status_code, error["code"]) == (503, "model_unavailable")
+    assert "is not there" in error["message"] and refused.headers["Retry-After"]
+    http.post(f"{MODEL}/start").raise_for_status()
+    assert http.post("/v1/completions", json={"model": NAME}).status_code == 200
+
+
 def test_a_request_reaches_its_worker_without_any_secret(http, fake_daemon, source, ready):
     assert [model["id"] for model in http.get("/v1/models").json()["data"] if model["state"] == "ready"] == [NAME]
     response = http.post("/v1/some/route", json={"model": source, "status": 429})
