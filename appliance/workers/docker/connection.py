@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from docker import APIClient
 from docker.errors import APIError, DockerException
@@ -13,6 +14,7 @@ from engine.errors import MoeboxError
 
 DEFAULT_ADDRESS = "unix:///var/run/docker.sock"
 TIMEOUT_SECONDS = 120  # a worker that holds 400 GB is slow to end
+DOUBT_SECONDS = 5  # in its place, from a call that got no answer until one that does
 UNREACHABLE = (DockerException, OSError)  # the errors of `requests` are OSErrors
 STALE_CDI = re.compile(
     r'CDI device injection failed|failed to stat CDI host device|error mounting "/usr/[^"]*(cuda|nv)'
@@ -21,6 +23,19 @@ ADD_GPU_RUNTIME = (
     "install the NVIDIA Container Toolkit, and run "
     "`sudo nvidia-ctk runtime configure --runtime=docker && sudo systemctl restart docker`"
 )
+
+
+class _Client(APIClient):
+    """An engine that hangs is waited for once, and not again at each step of a worker's stop."""
+
+    def send(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            response = super().send(*arguments, **options)
+        except OSError:
+            self.timeout = DOUBT_SECONDS
+            raise
+        self.timeout = TIMEOUT_SECONDS
+        return response
 
 
 def connect() -> APIClient:
@@ -37,7 +52,7 @@ def connect() -> APIClient:
             "run `sudo usermod -aG docker $USER` and log in again, or give the daemon's container the socket's group",
         )
     try:
-        api = APIClient(address, version="auto", timeout=TIMEOUT_SECONDS)
+        api = _Client(address, version="auto", timeout=TIMEOUT_SECONDS)
     except UNREACHABLE as error:
         raise Outage(
             f"Docker does not answer at {socket}",
