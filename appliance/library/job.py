@@ -57,6 +57,10 @@ class Job:
         self.view = self.view.model_copy(update={"state": state, "failure": failure, "bytes_per_second": None})
         self.finished.set()
 
+    @property
+    def is_interrupted(self) -> bool:
+        return self._interrupted.is_set()
+
     def interrupt(self) -> None:
         self._interrupted.set()
         if wake := self._wake:

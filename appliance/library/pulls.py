@@ -73,6 +73,7 @@ class Pulls:
             source = same[0].source if same else begun[0].source if begun else str(ref)
             with explained("write"):
                 unfinished(self._home, name).begin(name, source)
+            self._store.add_pull(name, source)
             self._drop(name, "failed")
             return self._start(Job(name, source)).view
 
@@ -107,6 +108,7 @@ class Pulls:
             for model in self._store.models():
                 if model.name == job.view.model and not parse_ref(job.view.source).covers(parse_ref(model.source)):
                     raise _taken(model.name, model.source)
+            self._store.add_pull(job.view.model, job.view.source)
             return self._start(job.again()).view
 
     def cancel(self, job_id: str) -> JobView:
@@ -174,13 +176,12 @@ class Pulls:
             job = self._find(job_id)
             if not job.finished.is_set():
                 self._stopping[job] = state
-        job.interrupt()
+            job.interrupt()  # under the lock, so that no later try takes its place
         job.finished.wait()
         return job
 
     def _start(self, job: Job, fruitless: int = 0) -> Job:
         """`fruitless` counts the runs before this one that lost the hub or the disk and brought nothing."""
-        self._store.add_pull(job.view.model, job.view.source)
         self._add(job)
         threading.Thread(target=self._run, args=(job, fruitless), name=f"pull {job.view.model}", daemon=True).start()
         return job
@@ -209,7 +210,8 @@ class Pulls:
         except MoeboxError as error:
             log.warning("the next daemon will find the pull of %s again: %s", job.view.source, error)
         finally:
-            log.info("the pull of %s ended: %s", job.view.source, failure.cause if failure else state)
+            outcome = "left for the next daemon" if state == "running" else state
+            log.info("the pull of %s ended: %s", job.view.source, failure.cause if failure else outcome)
             for warning in job.view.warnings:
                 log.warning("%s: %s", name, warning)
             with self.lock:
@@ -239,8 +241,8 @@ class Pulls:
 
     def _try_again(self, job: Job, fruitless: int) -> None:
         job.finished.wait()
-        with self.lock, contextlib.suppress(MoeboxError):  # it then stays failed
-            if not self._closed and self._jobs.get(job.view.id) is job and job.view.failure:
+        with self.lock:
+            if not self._closed and self._jobs.get(job.view.id) is job and not job.is_interrupted:
                 self._start(job.again(), fruitless)
 
     def _show_saved(self, job: Job) -> bool:

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from appliance.disk import DiskFault
 from appliance.errors import Conflict
 from appliance.library import download, partial, pulls
 from appliance.library.refs import parse_ref
@@ -142,6 +143,35 @@ def test_a_download_that_lost_its_hub_is_tried_again_later(library, hub, store, 
     job = library.pull(parse_ref("org/tiny"), None)
     wait_for(lambda: library.job(job.id).state == "done")
     assert pulled(store) == weights
+
+
+def test_a_later_try_needs_no_write_to_the_store(library, hub, store, weights, monkeypatch):
+    """Or a disk that had turned read-only would end the tries that are to outlast it."""
+
+    def refuse(*_):
+        raise DiskFault("the disk is read-only", "mount it for writing")
+
+    monkeypatch.setattr(pulls, "LATER_SECONDS", (0, 0))
+    add_pull = store.add_pull
+    monkeypatch.setattr(store, "add_pull", lambda *row: refuse() if store.pulls() else add_pull(*row))
+    hub.faults = [HEADER, "drop", *[503] * 6]
+    job = library.pull(parse_ref("org/tiny"), None)
+    wait_for(lambda: library.job(job.id).state == "done")
+    assert pulled(store) == weights
+
+
+def test_a_later_try_that_falls_due_during_a_pause_does_not_undo_it(pull, library, hub, store, monkeypatch):
+    stop = pulls.Pulls._stop
+
+    def stop_as_it_falls_due(self, job_id, state):
+        self._try_again(job := stop(self, job_id, state), 1)
+        return job
+
+    monkeypatch.setattr(pulls.Pulls, "_stop", stop_as_it_falls_due)
+    hub.faults, hub.fault = [HEADER, "drop"], lambda first: 503
+    job = pull("org/tiny")
+    assert library.pause(job.id) == library.job(job.id)
+    assert (library.job(job.id).state, store.pulls()) == ("paused", {})
 
 
 def test_the_later_tries_are_bounded_too(library, restart, hub, store, weights, monkeypatch):
