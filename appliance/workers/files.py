@@ -29,5 +29,7 @@ class LoadedFiles:
     def note(self) -> str | None:
         for stamp in self._stamps:
             if change := stamp.change():
-                return f"{stamp.path} has been {change}. The weights that were loaded are served until it restarts."
+                served = "The weights that were loaded are served until it restarts."
+                outcome = "The next request fails, and restarts it." if change == "written over" else served
+                return f"{stamp.path} has been {change}. {outcome}"
         return None

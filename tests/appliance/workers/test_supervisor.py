@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import os
 import shutil
 import signal
 import socket
@@ -15,6 +16,7 @@ from appliance.services import Services
 from appliance.store import StoredModel
 from appliance.workers import stalls, watch
 from appliance.workers.call import WorkerCall
+from appliance.workers.files import LoadedFiles
 from appliance.workers.logs import MAX_FILE_BYTES, Log
 from appliance.workers.process import ProcessRuntime
 from engine.errors import MoeboxError
@@ -42,6 +44,15 @@ def test_a_model_waits_for_a_disk_that_is_mounted_late(rig, tmp_path):
     (tmp_path / "staged").rename(tmp_path / "disk")
     run.reaches("ready")
     assert run.log.read().count("waiting:") == 1
+
+
+def test_only_a_file_that_is_not_written_over_is_said_to_serve_on(gguf_file, tmp_path):
+    path = shutil.copyfile(gguf_file, tmp_path / "m.gguf")
+    files = LoadedFiles(StoredModel("m", str(path), path, 1, "granitemoe"))
+    os.utime(path, ns=(0, 0))
+    assert files.note() == f"{path} has been written over. The next request fails, and restarts it."
+    path.unlink()
+    assert "are served until it restarts" in files.note()
 
 
 def test_a_wait_is_cut_short_by_a_start_and_by_a_stop(rig, tmp_path):
