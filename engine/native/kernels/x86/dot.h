@@ -28,10 +28,27 @@ MOEBOX_INLINE Pair weight_pair(const typename U::Source& span, int pair) {
   }
 }
 
+// An Unpack may also offer its weights as `Sizes`, with their signs apart.
+template <class U>
+concept SignsApart = requires { U::pair_signs; };
+
+template <class F, int Tokens>
+auto dot_view() {
+  if constexpr (Tokens <= 2 && requires { typename Unpack<F>::Sizes; }) {
+    return typename Unpack<F>::Sizes{};
+  } else {
+    return Unpacked<F>{};
+  }
+}
+
 // A sum of `Terms` results of `vpmaddubsw`. It stays in 16-bit lanes for as long as it cannot overflow them.
 template <class U, int Terms>
 struct Sum {
+#ifdef MOEBOX_VNNI
+  static constexpr bool kShort = false;
+#else
   static constexpr bool kShort = Terms <= U::kDepth;
+#endif
   __m256i lanes;
 
   MOEBOX_INLINE __m256i wide() const { return kShort ? widen_pairs(lanes) : lanes; }
@@ -72,8 +89,18 @@ MOEBOX_INLINE void dot_span(const u8* span, const typename U::Source& source, co
   Sum<U, 4> dots[Tokens][2];
   MOEBOX_UNROLL for (int side = 0; side < 2; ++side) {
     const Pair weights[2] = {weight_pair<U>(source, 2 * side), weight_pair<U>(source, 2 * side + 1)};
-    MOEBOX_UNROLL for (int t = 0; t < Tokens; ++t) dots[t][side] = four_dots<U>(weights, codes[t] + 2 * side);
+    MOEBOX_UNROLL for (int t = 0; t < Tokens; ++t) {
+      Pair x[2] = {codes[t][2 * side], codes[t][2 * side + 1]};
+      if constexpr (SignsApart<U>) {
+        MOEBOX_UNROLL for (int i = 0; i < 4; ++i) {
+          __m256i& part = x[i / 2].part[i % 2];
+          part = _mm256_sign_epi8(part, U::pair_signs(source, 2 * side + i / 2, i % 2));
+        }
+      }
+      dots[t][side] = four_dots<U>(weights, x);
+    }
   }
+  constexpr bool kHasMin = U::kUnsigned && !SignsApart<U>;
   const Scales w = U::scales(span);
   MOEBOX_UNROLL for (int t = 0; t < Tokens; ++t) {
     const Span& x = inputs[t][index];
@@ -81,11 +108,11 @@ MOEBOX_INLINE void dot_span(const u8* span, const typename U::Source& source, co
       const auto whole = Sum<U, 8>::of(dots[t][0], dots[t][1], [](__m256i a, __m256i b) {
         return Pair{{_mm256_blend_epi32(a, b, 0xf0), _mm256_permute2x128_si256(a, b, 0x21)}};
       });
-      if (U::kUnsigned) sums[t] -= w.min[0] * eight(x.sum);
+      if (kHasMin) sums[t] -= w.min[0] * eight(x.sum);
       sums[t] += w.scale[0] * eight(x.scale) * to_floats(whole.wide());
     } else {
       const __m256i a = dots[t][0].wide(), b = dots[t][1].wide();
-      sums[t] -= w.min[0] * eight(x.half_sum[0]) + w.min[1] * eight(x.half_sum[1]);
+      if (kHasMin) sums[t] -= w.min[0] * eight(x.half_sum[0]) + w.min[1] * eight(x.half_sum[1]);
       sums[t] += eight(x.scale) * (w.scale[0] * to_floats(_mm256_permute2x128_si256(a, b, 0x20)) +
                                    w.scale[1] * to_floats(_mm256_permute2x128_si256(a, b, 0x31)));
     }
@@ -94,7 +121,7 @@ MOEBOX_INLINE void dot_span(const u8* span, const typename U::Source& source, co
 
 template <class F, int Tokens>
 void multiply_by_rows(const Product& p) {
-  using U = Unpacked<F>;
+  using U = decltype(dot_view<F, Tokens>());
   const size_t spans = (p.columns + kSpan - 1) / kSpan;
   const auto codes = static_cast<Pair(*)[Tokens][4]>(p.scratch);
   const Span* inputs[Tokens];

@@ -55,6 +55,13 @@ MOEBOX_INLINE ByGroup all_levels(IQ3_S, const u8* block, int) {
   return (read<u32>(block + 106) - ByGroup{}) >> ByGroup{0, 4, 8, 12, 16, 20, 24, 28} & 15;
 }
 
+struct Octets {
+  int a, b, c, d;
+
+  static MOEBOX_INLINE Octets of_group(int odd) { return {4 * odd, 4 * odd + 1, 4 * odd + 2, 4 * odd + 3}; }
+  static MOEBOX_INLINE Octets of_part(int part) { return {part, part + 4, part + 2, part + 6}; }
+};
+
 // A block whose split indices have been joined, sixteen at a time, and whose signs have been unpacked.
 template <class F>
 struct GridBlock {
@@ -91,9 +98,9 @@ struct GridBlock {
   }
 
   MOEBOX_INLINE const i8* point(int group, int k) const {
-    if constexpr (HasSplitIndices<F>) {  // four indices to a load, since loads set the pace
-      const u64 four = read<u64>(joined + group * kGroup / F::kPointSize + k / 4 * 4);
-      return F::grid()[four >> k % 4 * 16 & 0xffff];
+    if constexpr (HasSplitIndices<F>) {  // two indices to a load balances loads with shifts
+      const u32 two = read<u32>(joined + group * kGroup / F::kPointSize + k / 2 * 2);
+      return F::grid()[two >> k % 2 * 16 & 0xffff];
     } else {
       return F::grid()[F::index(block, group, k)];
     }
@@ -107,65 +114,91 @@ struct GridBlock {
                               _mm256_set1_epi32(read<int>(point(group, 2 * k + 1))), 0xaa);
   }
 
-  // A byte for each octet of a pair of groups.
-  MOEBOX_INLINE long long signs(int pair) const {
-    if constexpr (requires { F::kSignsAt; }) {
-      return read<long long>(block + F::kSignsAt + 8 * pair);
-    } else {
-      return read<long long>(reinterpret_cast<const u8*>(&unpacked_signs) + 8 * pair);
-    }
+  // Four of the eight octets in a pair of groups.
+  MOEBOX_INLINE __m256i points(int pair, Octets at) const {
+    auto one = [&](int which) { return octet(8 * pair + which); };
+    return _mm256_blend_epi32(_mm256_blend_epi32(one(at.a), one(at.b), 0x0c),
+                              _mm256_blend_epi32(one(at.c), one(at.d), 0xc0), 0xf0);
   }
+
+  // For the same weights, bytes of their signs: a bit that is set carries up to the top, and none is left zero.
+  MOEBOX_INLINE __m256i signs(int pair, Octets at) const {
+    const u8* all = reinterpret_cast<const u8*>(&unpacked_signs);
+    if constexpr (!HasPackedSigns<F>) all = block + F::kSignsAt;
+    const __m256i bits = spread_to_bytes(_mm256_set1_epi64x(read<long long>(all + 8 * pair)), at.a, at.b, at.c, at.d);
+    return _mm256_add_epi8(bits, _mm256_set1_epi64x(0x01406070787c7e7f));
+  }
+};
+
+template <class F>
+MOEBOX_INLINE __m256 grid_scale(const u8* block, int half) {
+  const float unit = F::unit(block);
+  return to_floats((__m256i)all_levels(F{}, block, half)) * (2 * unit) + unit;
+}
+
+template <class F>
+  requires(F::kSigns == Signs::kNegate)
+struct Unpack<F> : Codes<2 * F::kLargest, F::kLevels> {
+  using Source = GridBlock<F>;
+
+  static MOEBOX_INLINE Scales scales(const u8* span) {
+    return with_offset(F::kLargest, grid_scale<F>(span, 0), grid_scale<F>(span, 1));
+  }
+  static MOEBOX_INLINE __m256i codes(const Source& source, int group) {
+    return octets(source, group / 2, Octets::of_group(group % 2));
+  }
+  static MOEBOX_INLINE __m256i pair_part(const Source& source, int pair, int part) {
+    return octets(source, pair, Octets::of_part(part));
+  }
+
+  static MOEBOX_INLINE __m256i octets(const Source& source, int pair, Octets at) {
+    return _mm256_add_epi8(_mm256_sign_epi8(source.points(pair, at), source.signs(pair, at)), all_bytes(F::kLargest));
+  }
+
+  // With one or two tokens it is less work to give the inputs the signs, which leaves smaller codes and no minimum.
+  struct Sizes : Codes<F::kLargest, F::kLevels> {
+    using Source = GridBlock<F>;
+
+    static MOEBOX_INLINE Scales scales(const u8* span) {
+      return {{grid_scale<F>(span, 0), grid_scale<F>(span, 1)}, {}};
+    }
+    static MOEBOX_INLINE __m256i pair_part(const Source& source, int pair, int part) {
+      return source.points(pair, Octets::of_part(part));
+    }
+    static MOEBOX_INLINE __m256i pair_signs(const Source& source, int pair, int part) {
+      return source.signs(pair, Octets::of_part(part));
+    }
+  };
 };
 
 // IQ1_S shifts a whole group, so its shift goes into the minimum. IQ1_M's codes are all odd, so they are halved.
 template <class F>
-  requires(F::kPointSize > 0)
-struct Unpack<F> : Codes<F::kSigns == Signs::kNegate ? 2 * F::kLargest : F::kLargest, F::kLevels> {
+  requires(F::kSigns == Signs::kShift)
+struct Unpack<F> : Codes<F::kLargest, F::kLevels> {
   using Source = GridBlock<F>;
+  static constexpr bool kWholeGroups = F::kType == IQ1_S::kType;
 
   static MOEBOX_INLINE Scales scales(const u8* span) {
-    const float unit = F::unit(span);
-    auto scale = [&](int half) { return to_floats((__m256i)all_levels(F{}, span, half)) * (2 * unit) + unit; };
-    if constexpr (F::kType == IQ1_S::kType) {
-      return {{8 * scale(0)}, {scale(0) * to_floats((__m256i)((extras(F{}, span) >> 14 & 2) + 7))}};
-    } else if constexpr (F::kType == IQ1_M::kType) {
-      return with_offset(4.5f, 2 * scale(0), 2 * scale(1));
+    const __m256 scale = grid_scale<F>(span, 0);
+    if constexpr (kWholeGroups) {
+      return {{8 * scale}, {scale * to_floats((__m256i)((extras(F{}, span) >> 14 & 2) + 7))}};
     } else {
-      return with_offset(F::kLargest, scale(0), scale(1));
+      return with_offset(4.5f, 2 * scale, 2 * grid_scale<F>(span, 1));
     }
   }
-
   static MOEBOX_INLINE __m256i codes(const Source& source, int group) {
-    const int first = group % 2 * 4;
-    return octets(source, group / 2, first, first + 1, first + 2, first + 3);
+    return octets(source, group / 2, Octets::of_group(group % 2));
   }
-
   static MOEBOX_INLINE __m256i pair_part(const Source& source, int pair, int part) {
-    return octets(source, pair, part, part + 4, part + 2, part + 6);
+    return octets(source, pair, Octets::of_part(part));
   }
 
-  // The codes of four of the eight octets in a pair of groups.
-  static MOEBOX_INLINE __m256i octets(const Source& source, int pair, int a, int b, int c, int d) {
-    const __m256i points =
-        _mm256_blend_epi32(_mm256_blend_epi32(source.octet(8 * pair + a), source.octet(8 * pair + b), 0x0c),
-                           _mm256_blend_epi32(source.octet(8 * pair + c), source.octet(8 * pair + d), 0xc0), 0xf0);
-    if constexpr (F::kType == IQ1_S::kType) {
-      return _mm256_add_epi8(points, all_bytes(1));
-    } else if constexpr (F::kType == IQ1_M::kType) {
-      const __m256i own = _mm256_setr_epi64x(8ll << 4 * a, 8ll << 4 * b, 8ll << 4 * c, 8ll << 4 * d);
-      const __m256i up =
-          _mm256_cmpeq_epi64(_mm256_set1_epi32(read<int>(source.block + 32 + 4 * pair)) & own, __m256i{});
-      return _mm256_sub_epi8(_mm256_slli_epi16(_mm256_add_epi8(points, all_bytes(1)), 2), up);
-    } else {
-      const __m256i bits = spread_to_bytes(_mm256_set1_epi64x(source.signs(pair)), a, b, c, d);
-#ifdef MOEBOX_AVX512  // which can choose by a mask
-      using Chars = i8 __attribute__((vector_size(32)));
-      return (__m256i)((Chars)bits != 0 ? F::kLargest - (Chars)points : F::kLargest + (Chars)points);
-#else
-      const __m256i signs = _mm256_cmpeq_epi8(bits, own_bits());
-      return _mm256_add_epi8(points ^ signs, _mm256_sub_epi8(all_bytes(F::kLargest), signs));
-#endif
-    }
+  static MOEBOX_INLINE __m256i octets(const Source& source, int pair, Octets at) {
+    const __m256i raised = _mm256_add_epi8(source.points(pair, at), all_bytes(1));
+    if (kWholeGroups) return raised;
+    const __m256i own = _mm256_setr_epi64x(8ll << 4 * at.a, 8ll << 4 * at.b, 8ll << 4 * at.c, 8ll << 4 * at.d);
+    const __m256i up = _mm256_cmpeq_epi64(_mm256_set1_epi32(read<int>(source.block + 32 + 4 * pair)) & own, __m256i{});
+    return _mm256_sub_epi8(_mm256_slli_epi16(raised, 2), up);
   }
 };
 

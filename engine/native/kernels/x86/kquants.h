@@ -35,10 +35,20 @@ struct Unpack<Q3_K> : Codes<7, 2> {
 
 template <>
 struct Unpack<Q4_K> : Codes<15, 1> {
+  // A group's lane takes the bytes with the low and the high bits of its scale, and those of its minimum. One
+  // multiplication then joins each two, at sixteen times their value.
   static MOEBOX_INLINE Scales scales(const u8* span) {
-    const __m256 both = _mm256_cvtph_ps(_mm_set1_epi32(read<int>(span)));  // d, dmin, d, dmin, ...
-    return {{_mm256_moveldup_ps(both) * to_floats(spread_bytes(six_bit_fields(span + 4, 0)))},
-            {_mm256_movehdup_ps(both) * to_floats(spread_bytes(six_bit_fields(span + 4, 1)))}};
+    auto lanes = [](u32 first, u32 fifth, u32 step) {
+      return _mm256_setr_epi32(first, first + step, first + 2 * step, first + 3 * step, fifth, fifth + step,
+                               fifth + 2 * step, fifth + 3 * step);
+    };
+    const __m256i head = _mm256_broadcastsi128_si256(read<__m128i>(span));
+    const __m256i fields =
+        _mm256_shuffle_epi8(head, lanes(0x08080404, 0x080c040c, 0x01010101)) & lanes(0x003f003f, 0xc0f0c00f, 0);
+    const __m256i joined = _mm256_srli_epi16(_mm256_maddubs_epi16(fields, lanes(0x00100010, 0x04010410, 0)), 4);
+    const __m256 both = _mm256_cvtph_ps(_mm_shuffle_epi32(_mm256_castsi256_si128(head), 0));  // d, dmin, d, dmin, ...
+    return {{_mm256_moveldup_ps(both) * to_floats(joined & _mm256_set1_epi32(63))},
+            {_mm256_movehdup_ps(both) * to_floats(_mm256_srli_epi32(joined, 16))}};
   }
   static MOEBOX_INLINE __m256i codes(const u8* span, int group) {
     return bit_field(bytes(span + 16 + group / 2 * 32), group % 2 * 4, 4);

@@ -99,12 +99,11 @@ MOEBOX_INLINE __m256i byte_of_groups(Byte byte) {
 }
 
 #ifdef MOEBOX_VNNI
-// VNNI sums in 32 bits, so any codes can be made unsigned, and no sum stays short.
+// VNNI sums in 32 bits, so any codes can be made unsigned.
 template <class F>
 struct Unpacked : Unpack<F> {
   using Stored = Unpack<F>;
   static constexpr bool kUnsigned = true;
-  static constexpr int kDepth = 0;
 
   static MOEBOX_INLINE __m256i codes(const typename Stored::Source& span, int group) {
     return Stored::codes(span, group) ^ all_bytes(Stored::kUnsigned ? 0 : 128);
