@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -47,7 +48,9 @@ def test_an_import_in_the_wrong_direction_breaks_its_contract(tmp_path):
     for module, imported in wrong.items():
         with (tmp_path / f"{module.replace('.', '/')}.py").open("a") as file:
             file.write(f"\n\ndef later():\n    import {imported}\n")
-    command = [Path(sys.executable).with_name("lint-imports"), "--no-cache"]
-    done = subprocess.run(command, cwd=tmp_path, env=os.environ | {"COLUMNS": "500"}, capture_output=True, text=True)
+    # With -S, since an editable install's hook would lead past the copy to the checkout.
+    command = [sys.executable, "-S", Path(sys.executable).with_name("lint-imports"), "--no-cache"]
+    env = os.environ | {"COLUMNS": "500", "PYTHONPATH": sysconfig.get_path("purelib")}
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 1 and "0 kept" in done.stdout, done.stdout
     assert [module for module, imported in wrong.items() if f"{module} -> {imported}" not in done.stdout] == []
