@@ -15,6 +15,7 @@ import httpx
 import openai
 import pytest
 
+from tests.support import needs
 from tests.support.daemon import MOEBOX, running_daemon, wait_for
 from tests.support.models import ROOT, real_gguf
 from tests.support.needs import SMOLLM
@@ -85,15 +86,17 @@ def test_the_sdk_against_a_real_model(monkeypatch):
         assert refusal.value.code == "context_length_exceeded"
 
 
-def test_the_examples_in_the_manual(parrot):
+@pytest.mark.parametrize("language", ["python", "sh"])
+def test_the_examples_in_the_manual(parrot, language):
     examples = re.findall(r"```(sh|python)\n(.*?)```", (ROOT / "docs/inference-api.md").read_text(), re.DOTALL)
     (_, start), *clients = examples
-    assert len(clients) == 2
+    [code] = [code for its_language, code in clients if its_language == language]
+    if "curl " in code:
+        needs.program("curl", "apt-get install curl")
     with served(*start.replace("model.gguf", str(parrot)).split()[2:], *ONE_THREAD) as http:
-        for language, code in clients:
-            program = sys.executable if language == "python" else "sh"
-            code = code.replace(":8471", f":{http.base_url.port}")
-            assert "Hi!" in subprocess.run([program, "-c", code], capture_output=True, text=True, check=True).stdout
+        program = sys.executable if language == "python" else "sh"
+        code = code.replace(":8471", f":{http.base_url.port}")
+        assert "Hi!" in subprocess.run([program, "-c", code], capture_output=True, text=True, check=True).stdout
 
 
 def test_with_no_key_it_serves_this_machine_only_under_the_name_of_the_file(parrot):
