@@ -54,6 +54,7 @@ CONSTANTS = {
     "The grammar's text, with all its schemas": "engine.text.grammar:MAX_GRAMMAR_CHARS",
     "Properties of one object, or definitions": "engine.text.schemas:MAX_PROPERTIES",
     "The grammar's symbols": "engine.text.grammar:MAX_SYMBOLS",
+    "Readings of one place in a reply": "engine.text.grammar:MAX_READINGS",
     "CPU time to compile a grammar that has patterns": "engine.text.grammar:MAX_PATTERN_SECONDS",
     "Requests that wait for one model, beyond `--max-batch`": "engine.scheduler.generator:MAX_WAITING",
     "Requests through the daemon, for all models": "appliance.web.gateway:MAX_RELAYS",

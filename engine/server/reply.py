@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from engine.scheduler.request import Outcome
 from engine.server.errors import ApiError
 from engine.server.query import End, Event, Query
+from engine.text.grammar import GrammarError
 from engine.text.replies.pieces import Reasoning, Text
 
 HEARTBEAT_SECONDS = 2.0
@@ -104,4 +105,6 @@ def _failure(outcome: Outcome) -> ApiError | None:
     error = outcome.error
     if error is None or isinstance(error, ApiError):
         return error
+    if isinstance(error, GrammarError):  # clients would send a request again after a 500
+        return ApiError(400, "invalid_schema", error.cause, error.remedy)
     return ApiError(500, "generation_failed", error.cause, error.remedy)

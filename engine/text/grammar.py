@@ -25,17 +25,31 @@ from engine.units import GIB
 
 MAX_GRAMMAR_CHARS = 1 << 22
 MAX_SYMBOLS = 65_000  # llguidance numbers them in 16 bits
+MAX_READINGS = 20_000  # the items of an Earley row; an optional property takes four
 MAX_PATTERN_SECONDS = 5.0  # of CPU time; llguidance's own limits bound the cost of all but patterns
 _TRIAL = Path(__file__).with_name("grammar_trial.py")
 # llguidance recurses along references and properties, and a usual stack would overflow, which kills the process.
 # This holds the 50,000 parts that it takes, at 6 kB each. Only what is used of it is ever mapped.
 _STACK_BYTES = GIB
-# A lexer's state takes up to 2 kB. A verbose error would quote the reply, and errors are logged.
-_LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
+# These are met only as a reply is written. llguidance's own would end one in an object of 500 optional properties.
+_LIMITS = LLParserLimits(
+    max_items_in_row=MAX_READINGS,
+    step_max_items=2_000_000,  # for one token's mask; the widest object takes under half of this
+    step_lexer_fuel=1_000_000,  # enough for an enum of 10,000 words
+    max_lexer_states=50_000,  # of up to 2 kB each
+    verbose_errors=False,  # they would quote the reply, and errors are logged
+)
 # Enough to indent, and too little for a model to fill its reply with.
 _JSON_SPACE = r"[\x20\x09\x0A\x0D]{1,64}"
 _PATTERN = re.compile(r'"pattern(?:Properties)?": ')
 _SPECIAL_MARK = b"\xff"  # llguidance's, which no text can hold
+
+
+class GrammarError(MoeboxError):
+    """The request's fault, though it may show only once the reply has reached some part of the grammar."""
+
+    def __init__(self, problem: str, remedy: str = "correct or simplify it") -> None:
+        super().__init__(f"the schema cannot be enforced ({problem:.300})", remedy)
 
 
 class Grammar:
@@ -64,7 +78,10 @@ class Grammar:
             problem = first + "".join(line.removeprefix("error:") for line in rest if line.startswith("error: "))
             if "symbols.len()" in problem:  # an assertion of its own
                 problem = f"its grammar has more than the limit of {MAX_SYMBOLS:,} symbols"
-            raise MoeboxError(f"the schema cannot be enforced ({problem:.300})", "correct or simplify it")
+            elif "Current row has" in problem:
+                problem = f"one place in a reply has more than the limit of {MAX_READINGS:,} readings"
+                raise GrammarError(problem, "give its unions fewer branches, or require more of their properties")
+            raise GrammarError(problem)
 
 
 class Grammars:
@@ -98,7 +115,7 @@ class Grammars:
         if status:
             slow = f"its patterns take longer than the limit of {MAX_PATTERN_SECONDS:g} seconds to compile"
             problem = slow if status == -signal.SIGPROF else f"compiling its patterns ended with status {status}"
-            raise MoeboxError(f"the schema cannot be enforced ({problem})", "use fewer or simpler patterns")
+            raise GrammarError(problem, "use fewer or simpler patterns")
         self._tried.append(digest)
 
     def _compile(self, text: str) -> Grammar:

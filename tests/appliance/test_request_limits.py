@@ -8,15 +8,18 @@ from http.client import HTTPResponse
 import pytest
 
 from appliance.web.streams import MAX_FOLLOWERS
+from engine.modelfile.model import open_model
 from engine.server.limits import MAX_HEADERS, MAX_JSON_PARTS, MAX_LINE_BYTES
 from engine.server.protocols import choices, fields
 from engine.server.spec import MAX_BODY_BYTES
 from engine.text.json_text import MAX_NESTING
 from engine.text.schemas import MAX_PROPERTIES, MAX_SCHEMA_DEPTH
+from engine.text.tokenizer import Tokenizer
 from tests.support.daemon import running_daemon, wait_for
 from tests.support.models import tiny_gguf
 from tests.support.replies import HERMES
 from tests.support.scripted import CHAT, HELLO, error_of, started
+from tests.support.serving import spell
 
 MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 DAEMON = pytest.param("daemon", marks=pytest.mark.slow)
@@ -43,7 +46,9 @@ def nested(levels, key="items"):
 
 
 def enforced(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    """The reply opens an object at once, where the grammar is widest. Left to chance, it seldom would."""
+    [brace] = spell(Tokenizer(open_model(tiny_gguf("llama")).metadata), "{")
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}, "logit_bias": {brace: 100}}
 
 
 def names(count):
@@ -110,6 +115,23 @@ def test_at_a_limit_and_past_it(http, name):
     # Only then does it meet the tiny model's own bounds.
     assert at.is_success or "the context of 256 tokens" in at.text or "use tokens below 512" in at.text, at.text
     assert words in message_of(past, path, status)
+
+
+def widest_objects(branches):
+    """Objects that all stay possible for as long as none has a key."""
+    return [
+        {"type": "object", "properties": {f"p{branch}_{n}": {} for n in range(MAX_PROPERTIES)}} for branch in branches
+    ]
+
+
+def test_a_reply_enters_the_widest_object(http):
+    response = http.post(CHAT, json=ASKED | enforced(widest_objects("a")[0]) | {"max_tokens": 4})
+    assert response.json()["choices"][0]["message"]["content"].startswith("{"), response.text
+
+
+def test_a_schema_that_proves_too_wide_in_mid_reply_is_the_requests_fault(http):
+    error = error_of(http.post(CHAT, json=ASKED | enforced({"anyOf": widest_objects("abcdef")})), 400)
+    assert error["code"] == "invalid_schema" and "limit of 20,000 readings" in error["message"]
 
 
 def exchange(http, path, *headers):

@@ -2,12 +2,15 @@
 
 import functools
 import re
+import string
 from dataclasses import replace
+from random import Random
 
 import numpy as np
 import pytest
 
 from engine.modelfile.model import open_model
+from engine.server.protocols.fields import MAX_TOOLS
 from engine.text.grammar import Grammars
 from engine.text.replies import (
     CALL_FORMATS,
@@ -27,9 +30,10 @@ from engine.text.replies.constraint import reply_grammar
 from engine.text.replies.format import THINK, Tool, one_call_a_turn
 from engine.text.replies.parser import Expected, State
 from engine.text.replies.pieces import Call, Reasoning, Text
+from engine.text.schemas import MAX_PROPERTIES
 from engine.text.tokenizer import Tokenizer
 from tests.support.models import tiny_gguf
-from tests.support.replies import EDIT, TOOLS, parse, parse_however_cut
+from tests.support.replies import EDIT, TOOLS, TYPES, parse, parse_however_cut
 from tests.support.serving import spell
 
 CALL = Call("edit", {"zip": "10001", "line": 7})
@@ -233,6 +237,35 @@ def test_a_forced_call_fits_its_schema_and_the_reasoning_is_free(calls, sample, 
     assert not forced("Hello")
     assert not forced(sample.replace("7", "seven"))
     assert not forced(sample.replace("edit", "now"))
+
+
+def widened(properties):
+    return replace(EDIT, parameters=EDIT.parameters | {"properties": EDIT.parameters["properties"] | properties})
+
+
+def words(count):
+    random = Random(count)
+    return ["".join(random.choices(string.ascii_letters, k=12)) for _ in range(count)]
+
+
+WIDEST = {
+    "tools": lambda: [EDIT, *(replace(EDIT, name=name) for name in words(MAX_TOOLS - 1))],
+    "properties": lambda: [widened({key: {"type": "string"} for key in words(MAX_PROPERTIES - len(TYPES))})],
+    "enum": lambda: [widened({"zip": {"type": "string", "enum": ["10001", *words(9999)]}})],
+}
+
+
+@pytest.mark.slow
+@every_format
+@pytest.mark.parametrize("kind", WIDEST)
+def test_a_call_is_followed_to_its_end_through_the_widest_grammars(calls, sample, kind):
+    """Some of llguidance's limits are met only by a token's mask."""
+    tokenizer, grammars = vocabulary()
+    grammar = grammars.lark(reply_grammar(expecting(calls), {}, WIDEST[kind](), None))
+    for token in spell(tokenizer, sample):
+        grammar.allowed()
+        grammar.accept(token)
+    assert np.unpackbits(grammar.allowed(), bitorder="little")[2]
 
 
 @every_format
