@@ -18,6 +18,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from benchmarks.settling import settle
+
 Figures = dict[str, Any]
 Engine = tuple[str, Callable[[], Figures]]
 
@@ -146,6 +148,7 @@ def main() -> None:
     for index in range(options.rounds):
         print(f"round {index + 1} of {options.rounds}", file=sys.stderr)
         for name, measure in order:
+            settle()
             results[name].append(measure())
         order.append(order.pop(0))  # so that no engine is always first
     print(report(results))

@@ -29,6 +29,7 @@ import httpx
 from benchmarks.compare import run_json
 from benchmarks.crowd import PATIENCE_SECONDS, crowd, post
 from benchmarks.sampling import VOCABULARY, sampler_seconds
+from benchmarks.settling import settle
 
 MOEBOX = (sys.executable, "-m", "appliance")
 NAME = "measured"
@@ -102,11 +103,13 @@ def served(model: Path, threads: int | None) -> Iterator[Served]:
 
 def stream_rate(server: Served, rounds: int) -> str:
     def over_http() -> float:
+        settle()
         times, parts = zip(*server.arrivals(STORY | {"max_tokens": STREAM_TOKENS + 1}), strict=True)
         last = [line for line in b"".join(parts).splitlines() if line.startswith(b"data: {")][-1]
         return float((json.loads(last[6:])["usage"]["completion_tokens"] - 1) / (times[-1] - times[0]))
 
     def in_bench() -> float:
+        settle()
         flags = ("--prompt=0", f"--generate={STREAM_TOKENS}", "--repeat=1", "--json", *server.flags)
         return float(run_json(*MOEBOX, "bench", server.model, *flags)["decode_tps"])
 

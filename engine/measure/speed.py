@@ -3,6 +3,7 @@
 Unlike there, decode goes through the scheduler and the sampler, as a request does.
 """
 
+import gc
 import math
 import random
 import re
@@ -10,6 +11,7 @@ import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from engine.backends.choice import LoadedBackend, load_backend
@@ -60,10 +62,14 @@ class Speed:
 
 
 def measure_speed(model: ModelFile, graph: Graph, plan: Plan, settings: Settings, work: Workload) -> Speed:
-    # Larger than any CPU's cache, and freed before the load, so that it does not count in the peak.
-    probe_bytes = min(max(model.size_bytes, 256 * MIB), 4 * GIB)
-    read_gbps = _native.read_bandwidth(allocate(probe_bytes), plan.threads, plan.cpus) / 1e9
+    speed = _time_model(model, graph, plan, settings, work)
+    # The probe comes last. It must not count in the peak, and a virtual machine slows down after freeing so much.
+    gc.collect()
+    probe = allocate(min(max(model.size_bytes, 256 * MIB), 4 * GIB))  # larger than any CPU's cache
+    return speed(read_gbps=_native.read_bandwidth(probe, plan.threads, plan.cpus) / 1e9)
 
+
+def _time_model(model: ModelFile, graph: Graph, plan: Plan, settings: Settings, work: Workload) -> partial[Speed]:
     backend = load_backend(model, graph, plan, settings)
     trial = _Trial(backend, plan, graph.vocab_size)
     prefill_tps = decode_tps = decode_gbps = python_share = None
@@ -80,18 +86,18 @@ def measure_speed(model: ModelFile, graph: Graph, plan: Plan, settings: Settings
         decode_gbps = steps_a_second * step_bytes / 1e9
     peak_mib = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) // 1024
     hits, misses = backend.expert_lookups or (0, 0)
-    return Speed(
+    return partial(
+        Speed,
         prefill_tps,
         decode_tps,
         decode_gbps,
         python_share,
-        read_gbps,
-        peak_mib,
-        plan.isa,
-        plan.threads,
-        tuple(gpu.name for gpu in plan.gpus),
-        hits / (hits + misses) if hits + misses else None,
-        backend.degraded,
+        peak_rss_mib=peak_mib,
+        isa=plan.isa,
+        threads=plan.threads,
+        gpus=tuple(gpu.name for gpu in plan.gpus),
+        expert_hit_rate=hits / (hits + misses) if hits + misses else None,
+        degraded=backend.degraded,
     )
 
 
