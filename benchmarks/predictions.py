@@ -20,6 +20,7 @@ from pathlib import Path
 
 import httpx
 
+from benchmarks.settling import settle
 from engine.planner.plan import Plan
 from engine.server.spec import WorkerSpec
 from engine.settings import Settings
@@ -88,7 +89,9 @@ def _plan(model: Path) -> Plan:
 
 def _speeds(model: Path) -> tuple[float, ...]:
     """Predicted and measured decode, then prefill. A shared machine's own speed drifts, so it is probed afresh."""
+    settle()
     _moebox("hardware", "--measure")
+    settle()
     plan, speed = _plan(model), json.loads(_moebox("bench", model, "--repeat=1", "--generate=128"))
     return plan.decode_tps, speed["decode_tps"], plan.prefill_tps, speed["prefill_tps"]
 
