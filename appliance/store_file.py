@@ -19,7 +19,8 @@ VERSION_AT = 60  # where SQLite's header keeps `user_version`
 JOURNAL_BYTES = 2 * MIB  # for any one change, such as the removal of a model with the longest template
 
 
-def open_store(file: Path) -> sqlite3.Connection:
+def open_store(file: Path, *, may_upgrade: bool) -> sqlite3.Connection:
+    """Only who holds the data folder may upgrade it: an older daemon could still be running. Others read a copy."""
     require_known(file)
     with explained(file), contextlib.ExitStack() as undo:
         if not file.exists():
@@ -32,7 +33,11 @@ def open_store(file: Path) -> sqlite3.Connection:
         # A journal that is kept needs no new space, so a model can be stopped and removed on a full disk.
         db.execute("PRAGMA journal_mode = PERSIST")
         if (version := _version(db)) < len(MIGRATIONS):
-            _save_as(db, backup := file.with_name(f"{file.name}.v{version}"), f"back up the store to {backup}")
+            if may_upgrade:
+                _save_as(db, backup := file.with_name(f"{file.name}.v{version}"), f"back up the store to {backup}")
+            else:
+                with contextlib.closing(db) as older:
+                    older.backup(db := sqlite3.connect(":memory:", isolation_level=None))
             _migrate(db)
         undo.pop_all()
     return db
@@ -88,7 +93,10 @@ def explained(file: Path, deed: str | None = None) -> Iterator[None]:
                 require_writable(file.parent, file, _journal(file))
                 remedy = "check the disk's free space and your quota, and whether `dmesg` shows errors of the disk"
                 raise DiskFault(f"cannot {deed} ({error})", remedy) from error
-        raise _damaged(file, str(error)) from error
+            case sqlite3.SQLITE_CORRUPT | sqlite3.SQLITE_NOTADB:
+                raise _damaged(file, str(error)) from error
+        # Nothing shows that the store is at fault, so its owner is not told to give it up.
+        raise MoeboxError(f"cannot {deed} ({error})", "keep the store as it is, and report this as a bug") from error
 
 
 def _create(file: Path) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from appliance import store_file
+from appliance.cli.local import find_stored
 from appliance.migrations import MIGRATIONS
 from appliance.services.keys import KeyService
 from appliance.store import Store, StoredModel
@@ -149,10 +150,18 @@ def test_the_first_versions_store_opens_whole_and_is_backed_up(home):
     assert backup.stat().st_mode & 0o777 == 0o600
 
 
+def test_a_command_without_the_daemon_reads_an_older_store_and_leaves_it_so(home, monkeypatch):
+    shutil.copy(VERSION_1, home.store_file)
+    monkeypatch.setenv("MOEBOX_HOME", str(home.path))
+    before = snapshot(home.path)
+    assert find_stored("granite").settings.context == 4096
+    assert snapshot(home.path) == before
+
+
 def test_a_migration_that_fails_or_cannot_be_backed_up_changes_nothing(tmp_path, monkeypatch):
     file = shutil.copy(VERSION_1, tmp_path / "db")
     before = dump(file)
-    with monkeypatch.context() as patch, pytest.raises(MoeboxError, match="no such table"):
+    with monkeypatch.context() as patch, pytest.raises(MoeboxError, match=r"no such table.*keep the store as it is"):
         patch.setattr(store_file, "MIGRATIONS", (*MIGRATIONS, "DROP TABLE pulls; DROP TABLE nothing_at_all;"))
         Store(file)
     (tmp_path / "db.v1.new").mkdir()
