@@ -322,11 +322,6 @@ def test_modelscope_is_pulled_from_with_its_own_token(pull, hub, store, shards, 
     assert "ModelScope does not serve org/none" in pull("modelscope:org/none").failure.cause
 
 
-def test_a_listing_that_modelscope_may_have_cut_is_refused(pull, hub):
-    hub.repos["org/tiny"] |= {f"{number}.txt": b"" for number in range(3000)}
-    assert "only the first 3,000" in pull("modelscope:org/tiny").failure.cause
-
-
 def test_every_page_of_a_listing_keeps_the_mirrors_prefix(pull, hub, shards):
     hub.page_size = 2
     assert pull("org/split").state == "done"

@@ -1,0 +1,63 @@
+"""A connection past the limit waits until another closes, at the daemon and at `moebox serve` alike."""
+
+import contextlib
+import select
+import socket
+import sys
+
+import pytest
+
+from engine.server import listen
+from tests.support.daemon import MOEBOX, running_daemon
+from tests.support.scripted import started
+
+LIMIT = 4
+OWN_SOCKETS = 2  # waitress counts its listener, and the pipe that wakes it
+NARROW = f"from appliance.web import server; server.MAX_CONNECTIONS = {LIMIT}; import appliance.__main__"
+BEGINNING, END = b"GET /health HTTP/1.1\r\n", b"Host: localhost\r\nConnection: close\r\n\r\n"
+ANSWER = b"HTTP/1.1 200"
+
+
+@pytest.fixture(params=["daemon", "serve"])
+def port(request, tmp_path, monkeypatch):
+    monkeypatch.setattr(listen, "MAX_CONNECTIONS", LIMIT + OWN_SOCKETS)
+    is_daemon = request.param == "daemon"
+    with running_daemon(tmp_path, moebox=(sys.executable, "-c", NARROW)) if is_daemon else started() as server:
+        yield server.http.base_url.port
+
+
+def sending(port, data):
+    client = socket.create_connection(("127.0.0.1", port), timeout=60)
+    client.sendall(data)
+    return client
+
+
+def is_answered(client):
+    with client:
+        return client.recv(len(ANSWER)) == ANSWER
+
+
+def test_one_past_the_limit_waits_however_many_have_come_and_gone(port):
+    with contextlib.ExitStack() as stack:
+        held = [stack.enter_context(sending(port, BEGINNING)) for _ in range(LIMIT - 1)]
+        assert all(is_answered(sending(port, BEGINNING + END)) for _ in range(2 * LIMIT))
+        last, past = (stack.enter_context(sending(port, data)) for data in (BEGINNING, BEGINNING + END))
+        assert not select.select([past], [], [], 0.3)[0]
+        last.close()
+        assert is_answered(past)
+        for client in held:
+            client.sendall(END)
+        assert all(map(is_answered, held))
+
+
+@pytest.mark.slow
+def test_a_daemon_that_may_open_few_files_takes_fewer_connections_and_says_so(tmp_path):
+    files = 256
+    with running_daemon(tmp_path, moebox=("sh", "-c", f'ulimit -n {files} && exec "$@"', "sh", *MOEBOX)) as daemon:
+        with contextlib.ExitStack() as stack:
+            clients = [stack.enter_context(sending(daemon.http.base_url.port, BEGINNING)) for _ in range(files)]
+            assert not select.select(clients[-1:], [], [], 1)[0]
+            for client in clients:
+                client.sendall(END)
+            assert all(map(is_answered, clients))
+        assert f"may open only {files} files" in daemon.http.get("/api/v1/logs").text
