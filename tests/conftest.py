@@ -1,6 +1,7 @@
 import os
 import signal
 
+import hypothesis
 import pytest
 
 from appliance.home import Home
@@ -12,6 +13,8 @@ from tests.support.hub import loopback_hub
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # A shell starts a background job with SIGINT ignored, and children that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# The same examples on every run, and no deadline for a busy machine to miss.
+hypothesis.settings.load_profile("ci")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -46,7 +46,7 @@ def at_the_command_line(daemon):
         return [(model["name"], model["state"]) for model in json.loads(moebox("ls", "--json"))]
 
     moebox("pull", needs.GRANITE)
-    moebox("start", NAME, "--context", 2048)
+    moebox("start", NAME, "--context", 2048, "--temperature", 0)
     assert states() == [(NAME, "ready")]
     assert "Paris" in moebox("chat", NAME, input=QUESTION)
 

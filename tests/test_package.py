@@ -85,9 +85,9 @@ def use(environment):
 
 
 def test_the_sdist_and_its_wheel_have_all_the_product_and_nothing_stray(tmp_path):
-    clone = shutil.copytree(
-        ROOT, tmp_path / "clone", ignore=shutil.ignore_patterns(".venv", ".git", "build", "*_cache")
-    )
+    # Other tests write to the caches meanwhile, and a file that goes in mid-copy would fail it.
+    made = shutil.ignore_patterns(".venv", ".git", "build", "*_cache", "__pycache__", ".hypothesis")
+    clone = shutil.copytree(ROOT, tmp_path / "clone", ignore=made)
     for stray in STRAYS:
         (clone / stray).parent.mkdir(exist_ok=True)
         (clone / stray).touch()

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.install import free_port, refused
+from tests.support.install import refused
+from tests.support.serving import free_port
 
 SCRIPTS = Path(__file__).parent.parent / "scripts"
 

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.support.install import ROOT, free_port, refused
+from tests.support.install import ROOT, refused
+from tests.support.serving import free_port
 
 pytestmark = pytest.mark.slow
 

@@ -4,7 +4,8 @@ import socket
 
 import pytest
 
-from tests.support.install import Host, free_port, refused, succeeded
+from tests.support.install import Host, refused, succeeded
+from tests.support.serving import free_port
 
 pytestmark = pytest.mark.slow
 

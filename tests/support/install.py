@@ -6,7 +6,6 @@ import http.server
 import json
 import os
 import secrets
-import socket
 import subprocess
 import threading
 from dataclasses import dataclass, field
@@ -14,16 +13,13 @@ from pathlib import Path
 
 import httpx
 
+from tests.support.serving import free_port
+
 ROOT = Path(__file__).parents[2]
 PACKAGES = ("appliance", "engine", "profiles", "webui")
 INSTALLER = ROOT / "compose/install.sh"
 # What a shell, YAML, Compose and Docker's mount options each give a meaning to.
 ODD_NAME = """it's "my" $HOME, #1 `x` \\ 模型"""
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def succeeded(done):

@@ -2,11 +2,11 @@
 
 import contextlib
 import os
-import socket
 import subprocess
 
 from tests.support import needs
 from tests.support.daemon import wait_for
+from tests.support.serving import free_port
 
 # Only where its files go: how it proxies is left at the defaults.
 CONFIG = """
@@ -24,8 +24,7 @@ def running_nginx(folder, locations, listen=""):
     """Gives its port."""
     program = "/usr/sbin/nginx" if os.access("/usr/sbin/nginx", os.X_OK) else "nginx"  # not on every user's PATH
     nginx = needs.program(program, "install your distribution's nginx package")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     (folder / "nginx.conf").write_text(CONFIG.format(port=port, listen=listen, locations=locations))
     with subprocess.Popen([nginx, "-p", folder, "-c", "nginx.conf", "-e", "stderr"]) as process:
         try:

@@ -1,7 +1,9 @@
 """Plans, backends and clients for the tests of the scheduler and the server."""
 
 import contextlib
+import itertools
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -19,6 +21,8 @@ from engine.text.tokenizer import Tokenizer
 from tests.support.models import tiny_gguf
 
 MACHINE = Machine(Cpu("any", "x86_64", 1, ()), (Node("0", 1, 8192, 8192),))
+# Below the ports that the kernel hands out, which another test could be given before a server has started.
+_PORTS = itertools.count(11_000 + os.getpid() % 200 * 100)
 
 
 def planned(path, **settings):
@@ -69,8 +73,9 @@ def chunks_of(lines):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    while True:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port := next(_PORTS))):
+            return port
 
 
 @contextlib.contextmanager

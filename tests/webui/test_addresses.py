@@ -42,7 +42,7 @@ def test_the_console_works_by_any_address_and_outlives_a_restart(tmp_path):
         notice.wait_for()
         with running_daemon(tmp_path / "home", port=port):
             notice.wait_for(state="hidden")
-            console.set_sampling(max_tokens=2)
+            console.set_sampling(temperature=0, max_tokens=2)
             assert page.get_by_text("A message loads it.").is_visible()
             page.get_by_label("Message").press("Enter")
             console.wait_for(page.get_by_role("article").get_by_text("2 tokens"))

@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from appliance.workers import watch
 from appliance.workers.logs import MAX_FILE_BYTES, MAX_LINE_BYTES
 from engine.settings import Settings
 from tests.support import fake_worker
@@ -54,7 +55,8 @@ def test_a_workers_own_refusal_is_not_retried(rig):
     assert len(run.workers()) == 1 and not rig.alive()
 
 
-def test_each_kind_of_crash_is_named_and_healed(rig):
+def test_each_kind_of_crash_is_named_and_healed(rig, monkeypatch):
+    monkeypatch.setattr(watch, "_memory_kills", lambda: 0)  # it counts the whole host's, and other tests cause some
     run = rig.start("good", back_off=(0,) * 5)
     crashes = {
         "exited with status 9": {"then": "die"},
