@@ -19,6 +19,7 @@ from appliance.settings.daemon import parse_setting
 from appliance.settings.files import read_text
 from appliance.settings.policy import parse_policy
 from appliance.store import Store
+from engine.convert import documents
 from engine.errors import MoeboxError
 from engine.modelfile.header import read_header
 from engine.planner.rule_file import parse_rules
@@ -97,7 +98,7 @@ CONSTANTS = {
     "A checkpoint's JSON or template file": "engine.convert.documents:MAX_DOCUMENT_BYTES",
     "GGUF files of one repo that are compared": "appliance.library.survey:MAX_FILES",
     "Files of a repo on Hugging Face": "appliance.library.hubs.huggingface:MAX_PAGES",
-    "Files of a repo on ModelScope, which cuts its list there": "appliance.library.hubs.modelscope:MAX_ENTRIES",
+    "Files of a repo on ModelScope, which cuts its list at 3,000": "appliance.library.hubs.modelscope:MAX_ENTRIES",
     "A hub's reply": "appliance.library.hubs.hub:MAX_REPLY_BYTES",
     "Files that one scan looks at": "appliance.library.scan:MAX_ENTRIES",
 }
@@ -155,6 +156,9 @@ READERS = {
     "Rules in a rule file": lambda n, _: rules(*"a" * n),
     "A rule's `name`": lambda n, _: rules("a" * n),
     "The product of a name's counted repeats, `{N}`": lambda n, _: rules(f"a{{{n}}}"),
+    "All names, with their repeats written out": lambda n, _: rules(
+        *["a{1024}".ljust(512, "b")] * 2, *["a"] * (n - 2**20)
+    ),
     "Keys, and models, in a config file": lambda n, saved: read_config(saved(models(n))),
     "Nodes, and cards, in a machine file": lambda n, saved: read_machine(saved(machine(cards=n))),
     "Parts of a list of CPUs": lambda n, saved: read_machine(saved(machine(cpus=",".join(map(str, range(n)))))),
@@ -191,6 +195,15 @@ def test_input_at_the_limit_is_read_and_one_more_is_refused(what, tmp_path):
         READERS[what](limit + 1, saved)
     spellings = [str(limit), f"{limit:,}", *(f"{limit / size:.1f} {unit}" for unit, size in UNITS.items())]
     assert any(spelling in str(refusal.value) for spelling in spellings), f"{refusal.value!s:.300}"
+
+
+def test_a_checkpoints_document_past_the_limit_is_refused_unread(tmp_path, monkeypatch):
+    monkeypatch.setattr(documents, "MAX_DOCUMENT_BYTES", 2)
+    (file := tmp_path / "config.json").write_bytes(b"{}")
+    assert documents.read_text(file) == "{}"
+    file.write_bytes(b"{}\xff")
+    with pytest.raises(MoeboxError, match="longer than the limit"):
+        documents.read_text(file)
 
 
 def test_one_key_more_than_the_limit_is_refused(home, monkeypatch):

@@ -6,6 +6,7 @@ There is no gunicorn master. One would fork a second supervisor on SIGHUP, and l
 import contextlib
 import errno
 import json
+import logging
 import os
 import resource
 import signal
@@ -28,8 +29,10 @@ from engine.server.limits import MAX_HEADERS, MAX_LINE_BYTES, SILENT_CLIENT_SECO
 
 THREADS = MAX_RELAYS + 128  # so that inference can never take those that answer the console and /health
 MAX_CONNECTIONS = 1000
-OPEN_FILES = 4096  # for those, and for the one that each relay adds to its worker
+FILES_A_CONNECTION = 4  # its own, a relay's to its worker, and a share of those for logs, the store and downloads
 IN_MEMORY = "/dev/shm"  # gunicorn makes a file to signal its master by, and the disk may be full
+
+log = logging.getLogger(__name__)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -62,12 +65,10 @@ def local_url(listener: socket.socket) -> str:
 
 def serve(app: Flask, listener: socket.socket, on_ready: Callable[[], None]) -> int:
     """Returns the SIGINT, SIGTERM or SIGHUP that ended it. Requests that are under way go on in their threads."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
     application = _Application(app)
     settings = {
         "threads": THREADS,
-        "worker_connections": MAX_CONNECTIONS,
+        "worker_connections": _make_room_for_connections(),
         "limit_request_line": MAX_LINE_BYTES,
         "limit_request_field_size": MAX_LINE_BYTES,
         "limit_request_fields": MAX_HEADERS,
@@ -83,6 +84,23 @@ def serve(app: Flask, listener: socket.socket, on_ready: Callable[[], None]) -> 
     worker = _Worker(0, os.getppid(), [listener], application, 0, application.cfg, Logger(application.cfg))
     worker.init_process()
     return worker.ended_by
+
+
+def _make_room_for_connections() -> int:
+    """Returns how many there is room for. gunicorn ends if it accepts one for which it may open no file."""
+    wanted = MAX_CONNECTIONS * FILES_A_CONNECTION
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, wanted)), hard))
+    if hard >= wanted:
+        return MAX_CONNECTIONS
+    connections = hard // FILES_A_CONNECTION
+    log.warning(
+        "the daemon may open only %d files, so it takes %d connections at once: raise `ulimit -Hn` to %d",
+        hard,
+        connections,
+        wanted,
+    )
+    return connections
 
 
 def _unreadable(error: Exception) -> ApiError:
@@ -120,6 +138,7 @@ class _Worker(ThreadWorker):  # type: ignore[misc]
         """gunicorn would close on the thread that accepts, and wait there for 2 s on a client that is not reading."""
         if not (keep_alive := super().handle(conn)):
             conn.close(graceful=True)
+            conn.close = lambda graceful=False: None  # a second would fail, and be counted as two connections gone
         return keep_alive
 
     def handle_request(self, req: Any, conn: Any) -> Any:

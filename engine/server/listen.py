@@ -75,6 +75,7 @@ def http_server(app: Flask, listener: socket.socket, max_batch: int) -> Iterator
         threads=max_batch + MAX_WAITING + SPARE_THREADS,
         connection_limit=MAX_CONNECTIONS,
         channel_timeout=SILENT_CLIENT_SECONDS,
+        cleanup_interval=1,  # how late that may be noticed
         channel_request_lookahead=1,  # keeps reading during a request, which is how a disconnect is seen
         max_request_header_size=MAX_HEAD_BYTES,
         max_request_body_size=READ_BODY_BYTES,

@@ -1,4 +1,4 @@
-"""A connection past the limit waits until another closes, at the daemon and at `moebox serve` alike."""
+"""A connection past the limit waits, and a silent one is closed, at the daemon and at `moebox serve` alike."""
 
 import contextlib
 import select
@@ -13,17 +13,25 @@ from tests.support.scripted import started
 
 LIMIT = 4
 OWN_SOCKETS = 2  # waitress counts its listener, and the pipe that wakes it
-NARROW = f"from appliance.web import server; server.MAX_CONNECTIONS = {LIMIT}; import appliance.__main__"
 BEGINNING, END = b"GET /health HTTP/1.1\r\n", b"Host: localhost\r\nConnection: close\r\n\r\n"
 ANSWER = b"HTTP/1.1 200"
 
 
 @pytest.fixture(params=["daemon", "serve"])
-def port(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(listen, "MAX_CONNECTIONS", LIMIT + OWN_SOCKETS)
-    is_daemon = request.param == "daemon"
-    with running_daemon(tmp_path, moebox=(sys.executable, "-c", NARROW)) if is_daemon else started() as server:
-        yield server.http.base_url.port
+def port_with(request, tmp_path, monkeypatch):
+    """Starts a server in which the named limit is lower."""
+
+    def start(name, value):
+        if request.param == "daemon":
+            code = f"from appliance.web import server; server.{name} = {value}; import appliance.__main__"
+            server = running_daemon(tmp_path, moebox=(sys.executable, "-c", code))
+        else:
+            monkeypatch.setattr(listen, name, value + OWN_SOCKETS * (name == "MAX_CONNECTIONS"))
+            server = started()
+        return stack.enter_context(server).http.base_url.port
+
+    with contextlib.ExitStack() as stack:
+        yield start
 
 
 def sending(port, data):
@@ -37,7 +45,8 @@ def is_answered(client):
         return client.recv(len(ANSWER)) == ANSWER
 
 
-def test_one_past_the_limit_waits_however_many_have_come_and_gone(port):
+def test_one_past_the_limit_waits_however_many_have_come_and_gone(port_with):
+    port = port_with("MAX_CONNECTIONS", LIMIT)
     with contextlib.ExitStack() as stack:
         held = [stack.enter_context(sending(port, BEGINNING)) for _ in range(LIMIT - 1)]
         assert all(is_answered(sending(port, BEGINNING + END)) for _ in range(2 * LIMIT))
@@ -51,13 +60,22 @@ def test_one_past_the_limit_waits_however_many_have_come_and_gone(port):
 
 
 @pytest.mark.slow
+def test_a_client_that_falls_silent_in_mid_request_is_dropped(port_with):
+    port = port_with("SILENT_CLIENT_SECONDS", 4)
+    with sending(port, BEGINNING) as silent:
+        assert silent.recv(1) == b""
+    assert is_answered(sending(port, BEGINNING + END))
+
+
+@pytest.mark.slow
 def test_a_daemon_that_may_open_few_files_takes_fewer_connections_and_says_so(tmp_path):
     files = 256
     with running_daemon(tmp_path, moebox=("sh", "-c", f'ulimit -n {files} && exec "$@"', "sh", *MOEBOX)) as daemon:
         with contextlib.ExitStack() as stack:
             clients = [stack.enter_context(sending(daemon.http.base_url.port, BEGINNING)) for _ in range(files)]
+            clients[-1].sendall(END)
             assert not select.select(clients[-1:], [], [], 1)[0]
-            for client in clients:
+            for client in clients[:-1]:
                 client.sendall(END)
             assert all(map(is_answered, clients))
         assert f"may open only {files} files" in daemon.http.get("/api/v1/logs").text

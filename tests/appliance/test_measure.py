@@ -50,8 +50,9 @@ def test_perplexity_is_that_of_llama_cpps_logits_however_the_text_was_saved(tmp_
         (b"caf\xe9", [], "not UTF-8"),
         (None, [], "No such file"),
         (TEXT.encode(), ["--context", 100], "needs --context 512, not 100"),
+        (b"a" * 16_000_001, [], "the limit of 16,000,000 characters"),
     ],
-    ids=["short", "latin-1", "missing", "context"],
+    ids=["short", "latin-1", "missing", "context", "long"],
 )
 def test_a_mistake_gets_one_message(tmp_path, content, flags, message):
     if content:

@@ -15,7 +15,7 @@ from engine.errors import MoeboxError
 
 SITE = "https://modelscope.cn"
 BRANCH = "master"
-MAX_ENTRIES = 3000  # it cuts a listing here, and does not say so
+MAX_ENTRIES = 2999  # it cuts a listing after one more, and does not say so
 
 
 class _Legacy(BaseModel):
@@ -68,9 +68,9 @@ class ModelScope(Hub):
         listed, response = self._list(repo, url, _Listed)
         if not listed.data or not (entries := listed.data.files):
             raise self.refusal(repo, response)
-        if len(entries) >= MAX_ENTRIES:
+        if len(entries) > MAX_ENTRIES:
             raise MoeboxError(
-                f"ModelScope lists only the first {MAX_ENTRIES:,} files of {repo}",
+                f"ModelScope lists only the first {MAX_ENTRIES + 1:,} files of {repo}",
                 "download the model with ModelScope's own tool, and pull its local path",
             )
         files = {

@@ -1,10 +1,13 @@
 """Hubs and folders at each limit, and one past it. The limits that take long to reach are lowered."""
 
 import httpx
+import pytest
 
 from appliance.library import scan, survey
 from appliance.library.hubs import hub as hubs
 from appliance.library.hubs import huggingface, modelscope
+from appliance.library.library import MAX_SEARCH_CHARS
+from engine.errors import MoeboxError
 from tests.support.daemon import wait_for
 
 
@@ -24,9 +27,9 @@ def test_the_pages_of_a_repo_on_hugging_face(pull, hub, monkeypatch):
 
 
 def test_the_longest_listing_that_modelscope_cannot_have_cut(pull, hub):
-    fill(hub, modelscope.MAX_ENTRIES - 1)
-    assert pull("modelscope:org/tiny").state == "done"
     fill(hub, modelscope.MAX_ENTRIES)
+    assert pull("modelscope:org/tiny").state == "done"
+    fill(hub, modelscope.MAX_ENTRIES + 1)
     assert "only the first 3,000" in pull("modelscope:org/tiny", "second").failure.cause
 
 
@@ -36,6 +39,12 @@ def test_the_size_of_a_hubs_reply(pull, hub, monkeypatch):
     assert pull("org/tiny").state == "done"
     monkeypatch.setattr(hubs, "MAX_REPLY_BYTES", size - 1)
     assert "the hub's reply is over" in pull("org/tiny", "second").failure.cause
+
+
+def test_the_text_of_a_search(library):
+    assert library.search("x" * MAX_SEARCH_CHARS) == []
+    with pytest.raises(MoeboxError, match=f"up to {MAX_SEARCH_CHARS} characters"):
+        library.search("x" * (MAX_SEARCH_CHARS + 1))
 
 
 def test_the_files_of_a_repo_that_are_compared(library, hub, weights, monkeypatch):
