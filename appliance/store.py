@@ -35,10 +35,10 @@ class StoredModel:
 
 
 class Store:
-    def __init__(self, file: Path, *, may_upgrade: bool = True) -> None:
+    def __init__(self, file: Path, *, read_only: bool = False) -> None:
         self._file = file
         self._lock = threading.Lock()
-        self._db = open_store(file, may_upgrade=may_upgrade)
+        self._db = open_store(file, read_only=read_only)
 
     def close(self) -> None:
         with self._lock:

@@ -14,31 +14,32 @@ from engine.errors import MoeboxError
 from engine.units import MIB
 
 NEWER_STORE = "upgrade Moebox, or set MOEBOX_HOME to another folder"
+OUR_FAULT = "keep the store as it is, and report this as a bug"
 SIGNATURE = b"SQLite format 3\0"
 VERSION_AT = 60  # where SQLite's header keeps `user_version`
 JOURNAL_BYTES = 2 * MIB  # for any one change, such as the removal of a model with the longest template
 
 
-def open_store(file: Path, *, may_upgrade: bool) -> sqlite3.Connection:
-    """Only who holds the data folder may upgrade it: an older daemon could still be running. Others read a copy."""
+def open_store(file: Path, *, read_only: bool) -> sqlite3.Connection:
+    """Read only, an older store is upgraded just in memory: an older daemon could still be using its file."""
     require_known(file)
     with explained(file), contextlib.ExitStack() as undo:
         if not file.exists():
             _create(file)
-        db = sqlite3.connect(file, isolation_level=None, check_same_thread=False)
-        undo.callback(db.close)
+        db = undo.enter_context(contextlib.closing(_connect(file)))
         (verdict,) = db.execute("PRAGMA quick_check(1)").fetchone()
         if verdict != "ok":
             raise _damaged(file, verdict.rpartition("\n")[2])
         # A journal that is kept needs no new space, so a model can be stopped and removed on a full disk.
         db.execute("PRAGMA journal_mode = PERSIST")
         if (version := _version(db)) < len(MIGRATIONS):
-            if may_upgrade:
-                _save_as(db, backup := file.with_name(f"{file.name}.v{version}"), f"back up the store to {backup}")
-            else:
+            if read_only:
                 with contextlib.closing(db) as older:
-                    older.backup(db := sqlite3.connect(":memory:", isolation_level=None))
+                    older.backup(db := undo.enter_context(contextlib.closing(_connect(":memory:"))))
+            else:
+                _save_as(db, backup := file.with_name(f"{file.name}.v{version}"), f"back up the store to {backup}")
             _migrate(db)
+        db.execute(f"PRAGMA query_only = {read_only}")
         undo.pop_all()
     return db
 
@@ -93,10 +94,13 @@ def explained(file: Path, deed: str | None = None) -> Iterator[None]:
                 require_writable(file.parent, file, _journal(file))
                 remedy = "check the disk's free space and your quota, and whether `dmesg` shows errors of the disk"
                 raise DiskFault(f"cannot {deed} ({error})", remedy) from error
-            case sqlite3.SQLITE_CORRUPT | sqlite3.SQLITE_NOTADB:
-                raise _damaged(file, str(error)) from error
-        # Nothing shows that the store is at fault, so its owner is not told to give it up.
-        raise MoeboxError(f"cannot {deed} ({error})", "keep the store as it is, and report this as a bug") from error
+        if isinstance(error, sqlite3.IntegrityError | sqlite3.ProgrammingError):
+            raise MoeboxError(f"cannot {deed} ({error})", OUR_FAULT) from error
+        raise _damaged(file, str(error)) from error
+
+
+def _connect(file: Path | str) -> sqlite3.Connection:
+    return sqlite3.connect(file, isolation_level=None, check_same_thread=False)
 
 
 def _create(file: Path) -> None:
@@ -110,8 +114,13 @@ def _create(file: Path) -> None:
 
 def _migrate(db: sqlite3.Connection) -> None:
     steps = "".join(MIGRATIONS[_version(db) :])
-    with db:  # rolls back a step that fails
-        db.executescript(f"BEGIN; {steps} PRAGMA user_version = {len(MIGRATIONS)}; COMMIT;")
+    try:
+        with db:  # rolls back a step that fails
+            db.executescript(f"BEGIN; {steps} PRAGMA user_version = {len(MIGRATIONS)}; COMMIT;")
+    except sqlite3.OperationalError as error:
+        if error.sqlite_errorcode != sqlite3.SQLITE_ERROR:  # not the statement's fault
+            raise
+        raise MoeboxError(f"cannot upgrade the store ({error})", OUR_FAULT) from error
 
 
 def _save_as(db: sqlite3.Connection, target: Path, deed: str) -> None:

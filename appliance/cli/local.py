@@ -26,7 +26,7 @@ def find_stored(argument: str) -> StoredModel | None:
     store_file = Home.from_environment().store_file
     if os.path.exists(argument) or not store_file.exists():  # noqa: PTH110 (never raises)
         return None
-    with contextlib.closing(Store(store_file, may_upgrade=False)) as store, contextlib.suppress(NotFound):
+    with contextlib.closing(Store(store_file, read_only=True)) as store, contextlib.suppress(NotFound):
         return find_model(store.models(), argument)
     return None
 

@@ -81,8 +81,9 @@ def test_a_change_that_a_kill_cut_off_is_rolled_back(tmp_path):
         lambda whole: whole[:4096].ljust(len(whole), b"x"),
         lambda whole: whole[:-4096].ljust(len(whole), b"\0"),
         lambda whole: whole[:60] + bytes(4) + whole[64:],
+        lambda whole: whole[:47] + b"x" + whole[48:],
     ],
-    ids=["emptied", "text", "cut in its header", "cut in half", "written over", "a lost page", "another program's"],
+    ids=["emptied", "text", "cut header", "cut in half", "written over", "a lost page", "another program's", "format"],
 )
 def test_a_damaged_store_is_explained_and_left_as_it_is(tmp_path, damage):
     Store(file := tmp_path / "db").close()
@@ -91,6 +92,13 @@ def test_a_damaged_store_is_explained_and_left_as_it_is(tmp_path, damage):
     with pytest.raises(MoeboxError, match=r"is damaged .*restore it from a backup"):
         Store(file)
     assert snapshot(tmp_path) == before
+
+
+def test_a_value_that_is_no_longer_text_is_damage(home, store):
+    store.add_model(StoredModel("m", "a/b:F16", home.model_file("m"), 7, "llama"))
+    store.run("UPDATE models SET source = CAST(x'ff' AS TEXT)")
+    with pytest.raises(MoeboxError, match="is damaged"):
+        store.models()
 
 
 def test_a_store_that_another_program_has_locked_is_not_called_damaged(home, store):
@@ -155,6 +163,8 @@ def test_a_command_without_the_daemon_reads_an_older_store_and_leaves_it_so(home
     monkeypatch.setenv("MOEBOX_HOME", str(home.path))
     before = snapshot(home.path)
     assert find_stored("granite").settings.context == 4096
+    with contextlib.closing(Store(home.store_file, read_only=True)) as store, pytest.raises(MoeboxError):
+        store.remove_model("granite")
     assert snapshot(home.path) == before
 
 
