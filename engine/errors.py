@@ -21,3 +21,10 @@ class MoeboxError(Exception):
 def escaped(text: str) -> str:
     """Messages quote files and their names, which must not drive a terminal or forge a line of a log."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+class GrammarError(MoeboxError):
+    """The request's fault, though it may show only once the reply has reached some part of the grammar."""
+
+    def __init__(self, problem: str, remedy: str = "correct or simplify it") -> None:
+        super().__init__(f"the schema cannot be enforced ({problem:.300})", remedy)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from engine.backends.cpu import _native
 from engine.backends.step import Logits
-from engine.errors import MoeboxError
+from engine.errors import GrammarError, MoeboxError
 from engine.scheduler.draw import Distribution, top
 
 COLDEST = 1e-5  # a lower temperature is greedy, so that dividing by it cannot overflow
@@ -94,7 +94,7 @@ class Sampler:
                 candidates = np.unpackbits(allowed, count=len(logits), bitorder="little").view(bool).nonzero()[0]
                 logits = logits.take(candidates)
             if not len(logits) or logits.item(best := int(logits.argmax())) == -math.inf:
-                raise MoeboxError("no token of the model's can continue the reply within its schema", "loosen it")
+                raise GrammarError("no token that may be drawn can continue the reply", "loosen it, or `logit_bias`")
         if not self._greedy:
             distribution = Distribution(logits, logits.item(best), sampling.temperature, sampling.top_k)
             best = distribution.draw(self._uniform, sampling.top_p, sampling.min_p)

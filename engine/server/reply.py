@@ -5,10 +5,10 @@ import logging
 import queue
 from collections.abc import Callable, Iterator
 
+from engine.errors import GrammarError
 from engine.scheduler.request import Outcome
 from engine.server.errors import ApiError
 from engine.server.query import End, Event, Query
-from engine.text.grammar import GrammarError
 from engine.text.replies.pieces import Reasoning, Text
 
 HEARTBEAT_SECONDS = 2.0

@@ -18,7 +18,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from engine.errors import MoeboxError
+from engine.errors import GrammarError, MoeboxError
 from engine.text.schemas import check_properties
 from engine.text.tokenizer import Tokenizer
 from engine.units import GIB
@@ -43,13 +43,6 @@ _LIMITS = LLParserLimits(
 _JSON_SPACE = r"[\x20\x09\x0A\x0D]{1,64}"
 _PATTERN = re.compile(r'"pattern(?:Properties)?": ')
 _SPECIAL_MARK = b"\xff"  # llguidance's, which no text can hold
-
-
-class GrammarError(MoeboxError):
-    """The request's fault, though it may show only once the reply has reached some part of the grammar."""
-
-    def __init__(self, problem: str, remedy: str = "correct or simplify it") -> None:
-        super().__init__(f"the schema cannot be enforced ({problem:.300})", remedy)
 
 
 class Grammar:

@@ -130,8 +130,11 @@ def test_a_reply_enters_the_widest_object(http):
 
 
 def test_a_schema_that_proves_too_wide_in_mid_reply_is_the_requests_fault(http):
-    error = error_of(http.post(CHAT, json=ASKED | enforced({"anyOf": widest_objects("abcdef")})), 400)
+    asked = ASKED | enforced({"anyOf": widest_objects("abcdef")})
+    error = error_of(http.post(CHAT, json=asked), 400)
     assert error["code"] == "invalid_schema" and "limit of 20,000 readings" in error["message"]
+    events = http.post(CHAT, json=asked | {"stream": True}).text.removesuffix("data: [DONE]\n\n")
+    assert "limit of 20,000 readings" in events.split("data: ")[-1]
 
 
 def exchange(http, path, *headers):

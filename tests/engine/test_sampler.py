@@ -3,7 +3,7 @@ import pytest
 import torch
 from transformers.generation import logits_process
 
-from engine.errors import MoeboxError
+from engine.errors import GrammarError, MoeboxError
 from engine.modelfile.metadata import Metadata
 from engine.scheduler.defaults import model_sampling
 from engine.scheduler.draw import TAIL_BOUND
@@ -128,7 +128,7 @@ def test_a_mask_comes_before_the_cuts_and_forbids_tokens_past_its_end():
     allowed = np.argsort(LOGITS[:200])[[3, 100, 101, 102]].tolist()
     sample = Sampler(Sampling(top_k=2, seed=0)).sample
     assert {sample(LOGITS, mask_of(allowed)) for _ in range(50)} == set(allowed[2:])
-    with pytest.raises(MoeboxError, match="no token"):
+    with pytest.raises(GrammarError, match="no token"):
         sample(LOGITS, np.zeros(40, np.uint8))
 
 
