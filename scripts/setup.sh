@@ -123,6 +123,7 @@ install_dependencies() {
 
 install_extra() {
   say "Installing the $1 extra"
+  [[ $1 != peer ]] || local -x SKBUILD_CMAKE_DEFINE="CMAKE_PROJECT_llama.cpp_INCLUDE=$PWD/scripts/peer.cmake"
   install_listed project optional-dependencies "$1"
 }
 
