@@ -120,7 +120,16 @@ def test_the_limits_hold_for_all_shards_together(tmp_path):
     tensors = {str(index): ONE["t"] for index in range(MAX_TENSORS + 1)}
     headers.write_shards(tmp_path / "m.gguf", headers.split({}, tensors, 2))
     assert f"the limit is {MAX_TENSORS:,}" in refusal(tmp_path)
-    assert f"the limit is {MAX_SHARDS}" in refusal(headers.write(tmp_path / "n.gguf", {"split.count": 9999}, {}))
+
+
+def test_the_most_shards_open_and_one_more_is_refused(tmp_path):
+    tensors = {str(index): ONE["t"] for index in range(MAX_SHARDS)}
+    paths = headers.write_shards(
+        tmp_path / "m.gguf", headers.split({"general.architecture": "llama"}, tensors, MAX_SHARDS)
+    )
+    assert set(open_model(paths[0]).tensors) == set(tensors)
+    too_many = headers.write(tmp_path / "n.gguf", {"split.count": MAX_SHARDS + 1}, {})
+    assert f"the limit is {MAX_SHARDS}" in refusal(too_many)
 
 
 @pytest.mark.parametrize(
