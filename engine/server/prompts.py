@@ -27,6 +27,7 @@ class Prepared:
     expected: Expected = field(default_factory=Expected)
     controls: dict[str, int] = field(default_factory=dict)  # the reply's markers that are control tokens
     grammar: str | None = None
+    warnings: tuple[str, ...] = ()
 
 
 def prepare(prompt: Prompt, tokenizer: Tokenizer, dialect: Dialect, quoting: Quoting, context: int) -> Prepared:
