@@ -167,6 +167,7 @@ class Service:
         loaded, _ = self.require_ready()
         with _refusals(), ExitStack() as undo:
             prepared = prepare(query.prompt, loaded.tokenizer, loaded.dialect, loaded.quoting, self.plan.context)
+            query = replace(query, warnings=(*query.warnings, *prepared.warnings))
             reply = Reply(query, len(prepared.tokens), disconnected)
             requests = list(_requests(query, prepared, loaded, reply))
             undo.callback(reply.cancel)  # the queue may have room for only some of the choices
