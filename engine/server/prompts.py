@@ -32,16 +32,18 @@ class Prepared:
 
 def prepare(prompt: Prompt, tokenizer: Tokenizer, dialect: Dialect, quoting: Quoting, context: int) -> Prepared:
     if not isinstance(prompt, Chat):
-        tokens = _encode(prompt, tokenizer, context, is_chat=False)
-        return Prepared(tokens, tokenizer.reply_prefix(tokens, chat=False))
+        tokens, losses = _encode(prompt, tokenizer, context, is_chat=False)
+        return Prepared(tokens, tokenizer.reply_prefix(tokens, chat=False), warnings=losses)
+    omissions = dialect.omissions(prompt)
     text, expected = dialect.write(quoting.quote(prompt))
     expected = replace(expected, tools={tool.name: tool for tool in prompt.tools if tool.name in expected.tools})
-    tokens = _encode(text, tokenizer, context, is_chat=True)
+    tokens, losses = _encode(text, tokenizer, context, is_chat=True)
     spelled = {marker: tokenizer.encode(marker, add_special=False) for marker in markers_of(expected)}
     controls = {marker: ids[0] for marker, ids in spelled.items() if len(ids) == 1 and not tokenizer.token_bytes(*ids)}
     with schema_refusals():
         grammar = reply_grammar(expected, controls, prompt.required, prompt.schema)
-    return Prepared(tokens, tokenizer.reply_prefix(tokens, chat=not prompt.prefill), expected, controls, grammar)
+    prefix = tokenizer.reply_prefix(tokens, chat=not prompt.prefill)
+    return Prepared(tokens, prefix, expected, controls, grammar, (*omissions, *losses))
 
 
 @contextmanager
@@ -52,17 +54,22 @@ def schema_refusals() -> Iterator[None]:
         raise ApiError(400, "invalid_schema", error.cause, error.remedy) from error
 
 
-def _encode(prompt: str | list[int], tokenizer: Tokenizer, context: int, *, is_chat: bool) -> list[int]:
-    if isinstance(prompt, list):
-        tokens = prompt
-        if tokens and max(tokens) >= tokenizer.size:
-            raise MoeboxError(f"the prompt holds token {max(tokens)}", f"use tokens below {tokenizer.size}")
-    else:
-        _refuse_huge(prompt.replace(SEAM, ""), tokenizer, context)
-        tokens = tokenizer.encode(prompt, add_special=not is_chat, seam=SEAM if is_chat else "")
-    if not tokens:
+def _encode(
+    prompt: str | list[int], tokenizer: Tokenizer, context: int, *, is_chat: bool
+) -> tuple[list[int], tuple[str, ...]]:
+    """The tokens, and a warning if they are not all of the text."""
+    if not prompt and (is_chat or isinstance(prompt, list) or not tokenizer.adds_bos):
         raise MoeboxError("the prompt is empty", "send some text to continue")
-    return tokens
+    if isinstance(prompt, list):
+        if max(prompt) >= tokenizer.size:
+            raise MoeboxError(f"the prompt holds token {max(prompt)}", f"use tokens below {tokenizer.size}")
+        return prompt, ()
+    seam = SEAM if is_chat else ""
+    _refuse_huge(prompt.replace(SEAM, ""), tokenizer, context)
+    tokens, loss = tokenizer.encode(prompt, add_special=False, seam=seam), tokenizer.loss(prompt, seam=seam)
+    if prompt and not tokens:
+        raise MoeboxError(f"{loss}, and nothing remains", "send other text, or write such characters as escapes")
+    return tokenizer.with_one_bos(tokens), (loss,) if loss else ()
 
 
 def _refuse_huge(text: str, tokenizer: Tokenizer, context: int) -> None:

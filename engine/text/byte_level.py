@@ -44,6 +44,7 @@ class ByteLevelBpe:
     def __init__(self, keys: Metadata, ids: dict[str, int], types: list[int]) -> None:
         known = PRE_TOKENIZERS[keys.text("pre")]
         self.adds_bos = known.adds_bos
+        self._missing = [byte for byte in range(256) if spell(bytes([byte])) not in ids]
         self._bpe = tokenizers.Tokenizer(models.BPE(ids, read_merges(keys, ids), ignore_merges=known.ignore_merges))
         if keys.flag("normalizer.nfc", False):
             self._bpe.normalizer = normalizers.NFC()
@@ -57,6 +58,15 @@ class ByteLevelBpe:
             raise MoeboxError(f"the text has a word or a run of spaces of over {MAX_RUN:,} characters", "shorten it")
         # Unlike `encode`, the batch call releases the GIL, so a long prompt does not stall the replies under way.
         return [encoding.ids for encoding in self._bpe.encode_batch_fast(stretches)]
+
+    def loss(self, text: str) -> str:
+        if not self._missing:
+            return ""
+        data = (self._bpe.normalizer.normalize_str(text) if self._bpe.normalizer else text).encode()
+        if not (lost := [f"0x{byte:02X}" for byte in self._missing if byte in data]):
+            return ""
+        named = f"bytes {', '.join(lost)}, which were" if len(lost) > 1 else f"byte {lost[0]}, which was"
+        return f"the model has no token for the {named} left out of the prompt"
 
     def adds_space(self, *, first: bool) -> bool:
         return False

@@ -1,5 +1,6 @@
 """What a model's chat template can do, and how a conversation must be put to it."""
 
+import itertools
 import json
 import re
 from contextlib import suppress
@@ -10,7 +11,7 @@ from typing import Literal
 from engine.errors import MoeboxError
 from engine.settings import Reasoning
 from engine.text.replies import CALL_FORMATS, THINKING
-from engine.text.replies.format import THINK, CallFormat, Tool, in_call_order
+from engine.text.replies.format import DISGUISE, THINK, CallFormat, Tool, in_call_order
 from engine.text.replies.parser import Expected, State
 from engine.text.replies.pieces import Json
 from engine.text.template import ChatTemplate
@@ -47,9 +48,12 @@ _ASKED = {"role": "user", "content": "probe_question"}
 _CALLED: list[Json] = [
     _ASKED,
     {"role": "assistant", "content": "", "tool_calls": [call_turn("1", "probe", {"key": "probe_value"})]},
-    {"role": "tool", "content": "", "tool_call_id": "1"},
+    {"role": "tool", "content": "probe_result", "tool_call_id": "1"},
 ]
 _REMINDED = [{"role": "system", "content": "probe_rule"}, _ASKED, {"role": "system", "content": "probe_reminder"}]
+
+_SWITCHES = ("enable_thinking", "thinking")  # each template has one of these names for it
+_MAX_NAMED = 8
 
 
 class Dialect:
@@ -71,12 +75,14 @@ class Dialect:
         if any(message["role"] == "system" for message in messages[1:]) and not self._takes_late_system:
             messages = _fold_system(messages)
         think = False if chat.prefill else self._think if chat.think is None else chat.think
-        switches: Json = {} if think is None else {"enable_thinking": think, "thinking": think}
+        switches: Json = {} if think is None else dict.fromkeys(_SWITCHES, think)
         if effort := "low" if think is False else chat.effort:
             switches["reasoning_effort"] = effort
         shown = chat.tools if calls else ()  # also where none may be called, so that the cached prefix holds
         if shown and calls and calls.describe and not self._shows_tools:
             messages = _extend_system(messages, calls.describe(shown))
+        if messages[0]["role"] == "system" and self._drops_system:
+            messages = _system_as_user(messages)
         prompt = self._render(messages, shown, calls, quoted, switches | chat.variables)
         prompt, opened, closed = self._set_reasoning(prompt, think)
         if chat.prefill and self._thinking:
@@ -85,6 +91,17 @@ class Dialect:
         state = State.TEXT if chat.prefill else State.REASONING if opened else State.START
         expected = Expected(self._thinking, state, calls if shown else None, tools, chat.parallel, not closed)
         return prompt + chat.prefill, expected
+
+    def omissions(self, chat: Chat) -> list[str]:
+        """Warnings of what the template has no place for."""
+        unused = (name for name in chat.variables if name not in self._words)
+        warnings = [
+            f"ignored the field {'chat_template_kwargs.' + name[:40]!r}, which the chat template does not use"
+            for name in itertools.islice(unused, _MAX_NAMED)
+        ]
+        if any(message["role"] == "tool" for message in chat.messages) and self._drops_results:
+            warnings.append("the results of tools were left out of the prompt, since the chat template ignores them")
+        return warnings
 
     def _set_reasoning(self, prompt: str, think: bool | None) -> tuple[str, bool, bool]:
         """Also says whether the prompt then ends inside the reasoning, and whether after it."""
@@ -107,7 +124,12 @@ class Dialect:
         functions = [{"name": t.name, "description": t.description, "parameters": schema(t.parameters)} for t in tools]
         described = [{"type": "function", "function": function} for function in functions]
         messages = list(map(_quote_arguments, messages)) if quoted else messages
-        return self._template.render(messages, **variables, tools=described or None)
+        return self._template.render(messages, **variables, tools=described or None).replace(DISGUISE, "")
+
+    @cached_property
+    def _words(self) -> set[str]:
+        """Among them is every variable that has an effect."""
+        return {*_SWITCHES, *re.findall(r"\w+", f"{self._template.source} {self._template.tool_source}")}
 
     @cached_property
     def _formats(self) -> list[CallFormat]:
@@ -134,6 +156,19 @@ class Dialect:
             if self._formats:
                 self._render(_CALLED, (_TOOL,), self._formats[0], False, {})  # its own error says more
             raise ToolsError("the model's chat template writes tool calls in a format that Moebox does not know")
+
+    @cached_property
+    def _drops_system(self) -> bool:
+        with suppress(MoeboxError):
+            text = self._render(_REMINDED[:2], (), None, False, {})
+            return "probe_question" in text and "probe_rule" not in text
+        return False
+
+    @cached_property
+    def _drops_results(self) -> bool:
+        with suppress(MoeboxError):
+            return self._call_style is None and "probe_result" not in self._render(_CALLED, (), None, False, {})
+        return False
 
     @cached_property
     def _takes_late_system(self) -> bool:
@@ -169,6 +204,13 @@ def _extend_system(messages: list[Json], text: str) -> list[Json]:
     if first["role"] != "system":
         return [{"role": "system", "content": text}, *messages]
     return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
+
+
+def _system_as_user(messages: list[Json]) -> list[Json]:
+    system, *rest = messages
+    if not rest or rest[0]["role"] != "user":
+        return [system | {"role": "user"}, *rest]
+    return [rest[0] | {"content": f"{system['content']}\n\n{rest[0]['content']}"}, *rest[1:]]
 
 
 def _fold_system(messages: list[Json]) -> list[Json]:

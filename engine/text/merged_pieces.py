@@ -5,11 +5,12 @@ from tokenizers import models
 
 from engine.modelfile.metadata import Metadata
 from engine.text.byte_level import read_merges
-from engine.text.pieces import SPACE, piece_bytes, require_bytes
+from engine.text.pieces import SPACE, piece_bytes, piece_loss, require_bytes
 
 
 class MergedPieces:
     adds_bos = True
+    loss = staticmethod(piece_loss)
     decode = staticmethod(piece_bytes)
 
     @staticmethod

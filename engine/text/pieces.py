@@ -25,8 +25,13 @@ def piece_bytes(text: str) -> bytes:
     return BYTE_PIECES.get(text) or text.replace(SPACE, " ").encode()
 
 
+def piece_loss(text: str) -> str:
+    return "the model's tokenizer read the prompt's U+2581 as a space, which it spells so" if SPACE in text else ""
+
+
 class SentencePiece:
     adds_bos = True
+    loss = staticmethod(piece_loss)
     decode = staticmethod(piece_bytes)
 
     @staticmethod

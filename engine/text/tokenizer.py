@@ -82,6 +82,21 @@ class Tokenizer:
             tokens += [self._special_ids[literal], *plain]
         return tokens
 
+    def loss(self, text: str, *, seam: str = "") -> str:
+        """Says what `encode` leaves out of a text, or reads as something else, if anything."""
+        pieces = text.split(seam) if seam else [text]
+        return self._model.loss("".join(plain for piece in pieces for plain in self._special.split(piece)[::2]))
+
+    def with_one_bos(self, tokens: list[int]) -> list[int]:
+        """Where the model wants a BOS, that takes the place of those at the start, and of any space before them."""
+        start = 0
+        for index, token in enumerate(tokens if self._opening else ()):
+            if token == self.bos:
+                start = index + 1
+            elif not self.token_bytes(token).isspace():
+                break
+        return self._opening + tokens[start:]
+
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to a reply, which may be part of a character. Control and padding tokens add nothing."""
         kind = self._types[token] if token < self.size else TokenType.UNUSED

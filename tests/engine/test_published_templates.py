@@ -147,3 +147,15 @@ def test_gemma_is_shown_what_an_optional_reference_stands_for(name):
     with published(name) as (dialect, _):
         prompt = dialect.write(Chat(ASKED, (tool,)))[0].replace(gemma.QUOTE, "")
     assert "to:{nullable:true,properties:{city:{nullable:true,type:STRING}},type:OBJECT}" in prompt
+
+
+@pytest.mark.parametrize("name", ["google-gemma-4-31B-it", "google-gemma-4-31B-it-interleaved"])
+def test_gemma_shows_a_parameter_named_like_a_keyword_as_it_shows_any_other(name):
+    def prompt(key):
+        inner = {"type": "object", "properties": {key: {"type": "string"}}, "required": [key]}
+        tool = Tool("f", "", inner | {"properties": {key: inner, "a": {"type": "array", "items": inner}}})
+        return dialect.write(Chat([{"role": "user", "content": "Go."}], (tool,)))[0]
+
+    with published(name) as (dialect, _):
+        for key in ("type", "description", "properties", "required", "nullable"):
+            assert prompt(key) == prompt("zzz").replace("zzz", key)

@@ -2,12 +2,17 @@
 
 import itertools
 import json
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from engine.text.json_text import read_json
 from engine.text.replies.lark import Lark
 from engine.text.replies.pieces import Call, Json
+
+# A format's `schema` may end a name with this, so that the template does not recognise the name. It is taken out of
+# the prompt. Its space keeps the name's place in a sorted list.
+DISGUISE = f" {secrets.randbelow(10**16):016}"
 
 
 @dataclass(frozen=True)

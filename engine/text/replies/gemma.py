@@ -9,7 +9,7 @@ import re
 
 from engine.text.json_text import read_json
 from engine.text.replies.format import CallFormat, Thinking, Tool, Tools, exchanges_of, json_call
-from engine.text.replies.gemma_schema import flattened
+from engine.text.replies.gemma_schema import disguised, flattened
 from engine.text.replies.lark import Lark
 from engine.text.replies.pieces import Call, Json
 from engine.text.schemas import resolve, standalone
@@ -128,5 +128,5 @@ FORMAT = CallFormat(
     rule=_rule,
     value_tags=(QUOTE, QUOTE),
     history=_history,
-    schema=flattened,
+    schema=lambda parameters: disguised(flattened(parameters)),
 )

@@ -2,12 +2,31 @@
 
 import json
 
+from engine.text.replies.format import DISGUISE
 from engine.text.replies.pieces import Json
 from engine.text.schemas import resolve
 
 _MAX_DEPTH = 16  # references may form a loop
 _MAX_GROWTH = 32  # or multiply at each level; what they add is kept to so many times the schema's own length
 _NULL = {"type": "null"}
+_KEYWORDS = ("description", "type", "properties", "required", "nullable")
+
+
+def disguised(schema: Json) -> Json:
+    """The first templates skip a parameter that is named like one of a schema's keywords."""
+
+    def name(key: object) -> object:
+        return f"{key}{DISGUISE}" if key in _KEYWORDS else key
+
+    def inner(part: object) -> object:
+        return disguised(part) if isinstance(part, dict) else part
+
+    parts: Json = {"items": inner(schema["items"])} if "items" in schema else {}
+    if isinstance(properties := schema.get("properties"), dict):
+        parts["properties"] = {name(key): inner(each) for key, each in properties.items()}
+    if isinstance(required := schema.get("required"), list):
+        parts["required"] = list(map(name, required))
+    return schema | parts
 
 
 def flattened(root: Json) -> Json:
