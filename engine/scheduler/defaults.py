@@ -16,6 +16,7 @@ def model_sampling(metadata: Metadata, settings: Settings) -> Sampling:
         top_p=_between(keys, "top_p", 1.0, most=1),
         min_p=_between(keys, "min_p", 0.0, most=1),
         repetition_penalty=_between(keys, "penalty_repeat", 1.0, most=100) or 1.0,
+        repeat_last_n=keys.integer("penalty_last_n", -1, least=-1),
         suppressed=_suppressed(metadata.under("tokenizer.ggml")),
     )
     chosen = settings.model_dump(include={"temperature", "top_k", "top_p", "min_p"}, exclude_none=True)

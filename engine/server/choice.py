@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable
 
 from engine.scheduler.request import Listener, Outcome
-from engine.scheduler.sampler import Logprobs
+from engine.scheduler.sampler import Constraint, Logprobs
+from engine.server.budget import ReasoningBudget
 from engine.server.prompts import Prepared
 from engine.server.query import End, Event, Query, Score
 from engine.text.replies import parser_for
@@ -36,10 +37,11 @@ class Choice(Listener):
         gone: Callable[[], bool],
     ) -> None:
         self._index, self._send, self._count, self._gone = index, send, count, gone
-        self._token_bytes = tokenizer.token_bytes
+        self._tokenizer, self._token_bytes = tokenizer, tokenizer.token_bytes
+        self._tags, self._budget = prepared.expected.thinking, query.reasoning_budget
         self._markers = {token: marker.encode() for marker, token in prepared.controls.items()}
         self._prefix = prepared.prefix
-        self._decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._parser = parser_for(prepared.expected, prepared.controls, self._take)
         self._stops = TextStream(query.stops)
         self._events: list[Event] = []
@@ -47,6 +49,18 @@ class Choice(Listener):
         self._due = 0.0 if query.stream else math.inf
         self._called = False
         self._written = self._reasoning_tokens = 0
+
+    def within_budget(self, constraint: Constraint | None) -> Constraint | None:
+        """The request's constraint, with its reasoning held to the query's budget."""
+        parser, budget = self._parser, self._budget
+        if budget is None or not (parser and self._tags):
+            return constraint
+
+        def is_spent() -> bool:
+            amid_character = bool(self._decoder.getstate()[0])
+            return parser.state is State.REASONING and self._reasoning_tokens >= budget and not amid_character
+
+        return ReasoningBudget(constraint, self._tags, self._tokenizer, is_spent)
 
     def gone(self) -> bool:
         return self._gone()
@@ -62,7 +76,7 @@ class Choice(Listener):
         if logprobs and data and (not parser or parser.answering):
             top = [Score(self._token_bytes(other), logprob) for other, logprob in logprobs.top]
             self._scores.append(Score(data, logprobs.chosen, top))
-        text = self._decode(data or self._markers.get(token, b""))
+        text = self._decoder.decode(data or self._markers.get(token, b""))
         if parser:
             parser.push(text)
         else:

@@ -21,6 +21,8 @@ class Query:
     choices: int = 1
     logprobs: int | None = None  # how many alternatives to give beside each token
     warnings: Sequence[str] = ()  # what was skipped
+    reasoning_budget: int | None = None  # the tokens after which the reasoning is closed
+    cache_salt: str = ""  # requests share a prefix only if they agree in this
 
 
 @dataclass(frozen=True)

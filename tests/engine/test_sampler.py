@@ -169,3 +169,57 @@ def test_defaults_come_from_the_file_and_then_the_settings():
 def test_a_default_out_of_range_is_named():
     with pytest.raises(MoeboxError, match=r"general\.sampling\.top_p is 7, outside 0 to 1"):
         defaults({"top_p": 7.0})
+
+
+def sigma_warper(deviations):
+    return lambda _, scores: scores.masked_fill(
+        scores < scores.max() - deviations * scores[scores.isfinite()].std(correction=0), -torch.inf
+    )
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        None,
+        ("top_n_sigma", "top_k", "top_p", "min_p", "temperature"),
+        ("min_p", "temperature", "top_p"),
+        ("top_k", "top_n_sigma", "temperature"),
+        ("top_p",),
+    ],
+    ids=str,
+)
+def test_samplers_apply_in_the_order_given(order):
+    sampling = Sampling(2, top_k=20, top_p=0.8, min_p=0.02, top_n_sigma=1.5, samplers=order, seed=0, suppressed=(0,))
+    warpers = {
+        "top_n_sigma": sigma_warper(1.5),
+        "temperature": logits_process.TemperatureLogitsWarper(2.0),
+        "top_k": logits_process.TopKLogitsWarper(20),
+        "top_p": logits_process.TopPLogitsWarper(0.8),
+        "min_p": logits_process.MinPLogitsWarper(0.02),
+    }
+    scores = torch.tensor([-np.inf, *LOGITS[1:]])[None]
+    for name in order or warpers:
+        scores = warpers[name](None, scores)
+    expected = scores.softmax(-1)[0].numpy()
+    shares = np.bincount(draws(sampling, count=2000), minlength=len(LOGITS)) / 2000
+    assert np.array_equal(shares > 0, expected > 0)
+    assert np.abs(shares - expected).max() < 0.04
+
+
+@pytest.mark.parametrize("window", [0, 1, 3, 8, 100, -1])
+def test_penalties_see_only_the_last_tokens(window):
+    prompt, logits = [int(token) for token in np.argsort(-LOGITS)[[0, 1, 0, 2, 5]]], LOGITS
+    penalties = {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.4}
+    sampler, reply = Sampler(Sampling(0, repeat_last_n=window, **penalties), prompt), []
+    for _ in range(30):
+        first = 0 if window < 0 else max(0, len(prompt + reply) - window)
+        seen = torch.tensor([(prompt + reply)[first:]], dtype=torch.long)
+        scores = logits_process.RepetitionPenaltyLogitsProcessor(1.3)(seen, torch.tensor(logits)[None])[0].numpy()
+        counts = np.bincount(np.array(reply[max(0, first - len(prompt)) :], int), minlength=len(logits))
+        reply.append(sampler.sample(logits))
+        assert reply[-1] == (scores - 0.4 * counts - 0.5 * (counts > 0)).argmax()
+
+
+def test_a_files_penalty_keeps_its_window():
+    keys = {"general.sampling.penalty_repeat": 1.1, "general.sampling.penalty_last_n": 64}
+    assert model_sampling(Metadata(keys, "a.gguf"), Settings()).repeat_last_n == 64

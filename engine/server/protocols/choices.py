@@ -6,7 +6,8 @@ from typing import Annotated, ClassVar, TypeVar
 
 from pydantic import Field, field_validator
 
-from engine.server.protocols.fields import Body, Fields, Stops
+from engine.server.protocols.body import Body
+from engine.server.protocols.fields import Stops
 from engine.server.protocols.writer import Writer, encode
 from engine.server.query import End, Event, Prompt, Query
 from engine.text.replies.pieces import Json
@@ -15,10 +16,6 @@ MAX_CHOICES = 16
 MAX_BIASES = 4096
 
 _FINISH_REASONS = {"stop": "stop", "length": "length", "calls": "tool_calls"}
-
-
-class StreamOptions(Fields):
-    include_usage: bool = False
 
 
 class ChoicesBody(Body):
@@ -30,19 +27,23 @@ class ChoicesBody(Body):
         default={}, max_length=MAX_BIASES, fail_fast=True
     )
     stop: Stops = Field(default=[])
-    stream_options: StreamOptions = StreamOptions()
 
     @field_validator("max_tokens", mode="before")
     @classmethod
     def _minus_one_is_absent(cls, count: object) -> object:
         return None if count == -1 else count  # llama.cpp's clients say so for no limit
 
-    def query_of(self, prompt: Prompt, logprobs: int | None, warnings: Sequence[str] = ()) -> Query:
+    def query_of(
+        self, prompt: Prompt, logprobs: int | None, hosted: Sequence[str] = (), budget: int | None = None
+    ) -> Query:
         sampling = {"repetition_penalty": self.repeat_penalty} if self.repeat_penalty else {}
         biases = {"logit_bias": {int(token): bias for token, bias in self.logit_bias.items()}}
         max_tokens = self.max_completion_tokens or self.max_tokens
         chosen = {**sampling, **self.sampling(), **biases}
-        return Query(prompt, max_tokens, chosen, self.stop, self.stream, self.n, logprobs, warnings)
+        warnings = self.warnings(hosted)
+        return Query(
+            prompt, max_tokens, chosen, self.stop, self.stream, self.n, logprobs, warnings, budget, self.cache_salt
+        )
 
 
 B = TypeVar("B", bound=ChoicesBody)

@@ -2,17 +2,21 @@
 
 from collections import Counter
 from functools import cached_property
+from typing import ClassVar
 
 from pydantic import Field, field_validator
 
 from engine.server.protocols.choices import ChoicesBody, ChoicesWriter
 from engine.server.protocols.fields import MAX_ALTERNATIVES, unsupported
+from engine.server.protocols.refused import Neutral
 from engine.server.protocols.writer import token_text
 from engine.server.query import End, Event, Query
 from engine.text.replies.pieces import Json, Text
 
 
 class CompletionBody(ChoicesBody):
+    refused: ClassVar[Neutral] = {**ChoicesBody.refused, "add_special_tokens": (True,)}
+
     prompt: str | list[int]
     logprobs: int | None = Field(default=None, ge=0, le=MAX_ALTERNATIVES)
 

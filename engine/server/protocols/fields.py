@@ -1,7 +1,7 @@
 """How a request's JSON is checked, and the fields that the protocols share."""
 
-from collections.abc import Iterable
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterable, Set
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
     AfterValidator,
@@ -15,8 +15,7 @@ from pydantic import (
 )
 
 from engine.server.errors import ApiError
-from engine.server.limits import read_object
-from engine.server.protocols.refused import REFUSED
+from engine.server.protocols.refused import Neutral
 from engine.text.dialect import Effort
 from engine.text.replies.format import Tool, json_call
 from engine.text.replies.pieces import Json
@@ -90,13 +89,44 @@ Schema = Annotated[Json, AfterValidator(check_depth)]
 class Fields(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
 
+    # What becomes of a key that is no field. Any that is in none of these gets a warning.
+    refused: ClassVar[Neutral] = {}
+    noted: ClassVar[Neutral] = {}  # a warning, unless it asks for nothing
+    inert: ClassVar[Set[str]] = {"type", "cache_control"}  # it cannot change the answer
+
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, data: object) -> object:
         return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
 
 
-class Function(Fields):
+class Part(Fields):
+    """The keys of a part of `Content`."""
+
+    inert = Fields.inert | {
+        *("text", "refusal", "prompt_cache_breakpoint"),
+        *("annotations", "citations", "logprobs", "parsed", "parsed_output"),  # which came back with an earlier reply
+    }
+
+
+class Turn(Fields):
+    """A message. It refuses what only another protocol's messages can hold."""
+
+    refused: ClassVar[Neutral] = {
+        **dict.fromkeys(("prefix", "partial"), (False,)),
+        **dict.fromkeys(("tools", "tool_calls", "images"), ([],)),
+        "function_call": ({},),
+    }
+
+
+class Offered(Fields):
+    """A tool that the client runs."""
+
+    noted: ClassVar[Neutral] = {"defer_loading": (False,), "async": (False,), "allowed_callers": (["direct"],)}
+    inert = Fields.inert | {"eager_input_streaming"}
+
+
+class Function(Offered):
     name: Name
     description: str = ""
     parameters: Schema = Field(default={})
@@ -107,36 +137,6 @@ class Function(Fields):
             raise invalid("tools", f"the parameters of {self.name} should be the schema of an object")
         parameters = {"type": "object", "properties": {}} if not self.parameters else self.parameters
         return Tool(self.name, self.description, parameters | {"type": "object"}, self.strict)
-
-
-class Body(Fields):
-    """A whole request."""
-
-    model: str | None = None
-    stream: bool = False
-    temperature: float | None = Field(default=None, ge=0, le=2)
-    top_k: int | None = Field(default=None, ge=-1)
-    top_p: float | None = Field(default=None, ge=0, le=1)
-    min_p: float | None = Field(default=None, ge=0, le=1)
-    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
-    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
-    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
-
-    @classmethod
-    def parse(cls, body: bytes) -> Self:
-        data = read_object(body)
-        for name, harmless in REFUSED.items():
-            if name not in cls.model_fields and data.get(name) not in (None, *harmless):
-                raise unsupported(f"{name} on this route", "leave it out, or use the protocol's own field", name)
-        try:
-            return cls.model_validate(data)
-        except ValidationError as error:
-            raise _explain(error) from None
-
-    def sampling(self) -> dict[str, Any]:
-        chosen = self.model_dump(include=Body.model_fields.keys() - {"model", "stream"}, exclude_none=True)
-        return chosen | {"top_k": 0} if self.top_k == -1 else chosen
 
 
 def choose_tools(
@@ -155,8 +155,13 @@ def choose_tools(
     return tools, True, required
 
 
-def skipped(kinds: Iterable[str]) -> list[str]:
-    return [f"skipped the hosted tool {kind!r:.60}, which Moebox cannot run" for kind in dict.fromkeys(kinds)]
+def enforced(kind: str, schema: Json | None, param: str) -> Json | None:
+    """What the reply must fit, for one of OpenAI's formats."""
+    if kind == "json_schema" and schema is None:
+        raise invalid(param, "it should have a schema")
+    if kind == "text" and schema is not None:
+        raise invalid(param, 'with a schema, its type should be "json_schema"')
+    return {"type": "object"} if kind == "json_object" and schema is None else schema
 
 
 def _too_many(param: str, count: int, limit: int) -> ApiError:
@@ -164,7 +169,7 @@ def _too_many(param: str, count: int, limit: int) -> ApiError:
     return ApiError(400, "invalid_value", cause, "send fewer", param)
 
 
-def _explain(error: ValidationError) -> ApiError:
+def explain(error: ValidationError) -> ApiError:
     mistake = error.errors()[0]
     steps = (step for step in mistake["loc"] if step != "[key]")
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step:.80}" for step in steps).lstrip(".")

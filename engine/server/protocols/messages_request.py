@@ -1,38 +1,43 @@
 """A request for Anthropic's messages."""
 
+import json
 import re
-from typing import Annotated, Literal
+from dataclasses import replace
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from engine.server.protocols.body import Body
 from engine.server.protocols.fields import (
     EFFORTS,
     MAX_MESSAGES,
     MAX_TOOLS,
     AskedEffort,
-    Body,
     Content,
     Fields,
     Function,
     Hosted,
+    Part,
     Schema,
     Stops,
+    Turn,
     by_type,
     choose_tools,
     invalid,
     part_text,
-    skipped,
 )
+from engine.server.protocols.refused import Neutral
 from engine.server.protocols.turns import Turns
 from engine.server.query import Query
 from engine.text.dialect import Chat
+from engine.text.replies.format import Tool
 from engine.text.replies.pieces import Json
 
 # Claude Code starts its system prompt with this line, and changes it in every request. No prefix would ever repeat.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
 
 
-class TextBlock(Fields):
+class TextBlock(Part):
     text: str
 
     @model_validator(mode="before")
@@ -42,16 +47,22 @@ class TextBlock(Fields):
 
 
 class ThinkingBlock(Fields):
+    inert = Fields.inert | {"signature", "data"}
+
     thinking: str = ""  # a redacted block has none
 
 
 class ToolUse(Fields):
+    inert = Fields.inert | {"caller"}
+
     id: str
     name: str
     input: Json
 
 
 class ToolResult(Fields):
+    noted: ClassVar[Neutral] = {"status": ("completed",)}
+
     tool_use_id: str
     content: Content = ""
     is_error: bool = False
@@ -70,7 +81,7 @@ Block = Annotated[
 ]
 
 
-class Message(Fields):
+class Message(Turn):
     role: Literal["user", "assistant", "system"]
     content: Annotated[
         list[Block],
@@ -81,6 +92,11 @@ class Message(Fields):
 
 class ClientTool(Function):
     parameters: Schema = Field(alias="input_schema")
+    input_examples: list[Schema] = Field(default=[], fail_fast=True)
+
+    def tool(self) -> Tool:
+        examples = (f"Example input: {json.dumps(each, ensure_ascii=False)}" for each in self.input_examples)
+        return replace(super().tool(), description="\n".join(filter(None, [self.description, *examples])))
 
 
 class ToolChoice(Fields):
@@ -90,7 +106,10 @@ class ToolChoice(Fields):
 
 
 class Thinking(Fields):
+    inert = frozenset({"display", "block_binding"})
+
     type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: int | None = Field(default=None, ge=0)
 
 
 class Format(Fields):
@@ -121,7 +140,8 @@ class CountBody(Body):
         offered = (tool.tool() for tool in self.tools if isinstance(tool, ClientTool))
         mode = "required" if choice.type in ("any", "tool") else choice.type
         tools, may_call, required = choose_tools(offered, mode, choice.name if choice.type == "tool" else None)
-        form = self.output_config.format or self.output_format
+        form, effort = self.output_config.format or self.output_format, self.output_config.effort
+        think = self.thinking.type != "disabled" if self.thinking else None
         continued = len(turns) > 1 and turns[-1]["role"] == "assistant" and "tool_calls" not in turns[-1]
         prefill = turns.pop()["content"] if continued else ""
         if prefill and (required or form):
@@ -133,8 +153,8 @@ class CountBody(Body):
             required,
             parallel=not choice.disable_parallel_tool_use,
             schema=form.schema_ if form else None,
-            think=self.thinking.type != "disabled" if self.thinking else None,
-            effort=EFFORTS.get(self.output_config.effort),
+            think=False if effort == "none" else think,
+            effort=EFFORTS.get(effort),
             prefill=prefill,
         )
 
@@ -161,5 +181,12 @@ class MessagesBody(CountBody):
     def query(self) -> Query:
         hosted = [tool.type for tool in self.tools if isinstance(tool, Hosted)] + ["mcp"] * bool(self.mcp_servers)
         return Query(
-            self.chat(), self.max_tokens, self.sampling(), self.stop_sequences, self.stream, warnings=skipped(hosted)
+            self.chat(),
+            self.max_tokens,
+            self.sampling(),
+            self.stop_sequences,
+            self.stream,
+            warnings=self.warnings(hosted),
+            reasoning_budget=self.thinking.budget_tokens if self.thinking else None,
+            cache_salt=self.cache_salt,
         )

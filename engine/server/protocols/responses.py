@@ -118,6 +118,7 @@ class ResponsesWriter(Writer[ResponsesBody]):
         return named_event(f"response.{event}", sequence_number=next(self._sequence), **fields)
 
     def _response(self, status: str) -> Json:
+        choice = self.body.tool_choice
         return {
             "id": self.id,
             "object": "response",
@@ -128,7 +129,7 @@ class ResponsesWriter(Writer[ResponsesBody]):
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
             "output": self._output,
             "parallel_tool_calls": self.body.parallel_tool_calls,
-            "tool_choice": self.body.tool_choice,
+            "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_none=True),
             "tools": [offer.echo() for offer in self._offers.values()],
             "store": False,
         }

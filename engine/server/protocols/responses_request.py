@@ -1,10 +1,11 @@
 """A request for OpenAI's responses. Nothing is stored, so each one holds the whole conversation."""
 
 from functools import cached_property
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
+from engine.server.protocols.body import Body
 from engine.server.protocols.fields import (
     EFFORTS,
     MAX_ALTERNATIVES,
@@ -12,17 +13,17 @@ from engine.server.protocols.fields import (
     MAX_TOOLS,
     Arguments,
     AskedEffort,
-    Body,
     Content,
     Fields,
     Hosted,
     Schema,
+    Turn,
     by_type,
     choose_tools,
-    invalid,
-    skipped,
+    enforced,
     unsupported,
 )
+from engine.server.protocols.refused import Neutral
 from engine.server.protocols.responses_tools import Declared, Offer, flat_name, flatten
 from engine.server.protocols.turns import Turns
 from engine.server.query import Query
@@ -30,17 +31,29 @@ from engine.text.dialect import Chat
 from engine.text.replies.pieces import Json
 
 
-class Message(Fields):
+class Recorded(Fields):
+    """An item, which may have come from an earlier response."""
+
+    inert = Fields.inert | {"id", "status", "caller"}
+
+
+class Message(Turn, Recorded):
+    inert = Recorded.inert | {"phase"}
+
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
 
 
-class Thought(Fields):
+class Thought(Recorded):
+    inert = Recorded.inert | {"encrypted_content"}
+
     content: Content = ""
     summary: Content = ""
 
 
-class FunctionCall(Fields):
+class FunctionCall(Recorded):
+    inert = Recorded.inert | {"async", "parsed_arguments"}
+
     call_id: str
     name: str
     namespace: str | None = None
@@ -51,12 +64,16 @@ class CustomCall(FunctionCall):
     input: str
 
 
-class Output(Fields):
+class Output(Recorded):
+    inert = Recorded.inert | {"name", "namespace"}
+
     call_id: str
     output: Content
 
 
-class MoreTools(Fields):
+class MoreTools(Recorded):
+    inert = Recorded.inert | {"role"}
+
     tools: list[Declared] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 
@@ -76,16 +93,30 @@ Item = Annotated[
 ]
 
 
+class Chosen(Fields):
+    type: str
+    name: str
+    namespace: str | None = None
+
+
 class Format(Fields):
+    inert = frozenset({"name", "strict"})
+
     type: Literal["text", "json_object", "json_schema"] = "text"
     schema_: Schema | None = Field(default=None, alias="schema")
 
 
 class TextOptions(Fields):
+    noted: ClassVar[Neutral] = {"verbosity": ("medium",)}  # Codex sends it unasked
+
     format: Format = Format()
 
 
 class ReasoningOptions(Fields):
+    refused: ClassVar[Neutral] = {"mode": ("standard",), "max_tokens": (), "enabled": (True,)}
+    noted: ClassVar[Neutral] = {"context": ("auto",)}
+    inert = frozenset({"summary", "generate_summary"})  # the reasoning comes back whole
+
     effort: AskedEffort | None = None
 
 
@@ -98,7 +129,7 @@ class ResponsesBody(Body):
     instructions: str = ""
     max_output_tokens: int | None = Field(default=None, ge=1)
     tools: list[Declared] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: str | Json = "auto"
+    tool_choice: str | Chosen = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
@@ -109,8 +140,10 @@ class ResponsesBody(Body):
     @classmethod
     def _check_choice(cls, choice: object) -> object:
         match choice:
-            case "none" | "auto" | "required" | {"type": "function" | "custom", "name": str()}:
+            case "none" | "auto" | "required":
                 return choice
+            case {"type": "function" | "custom", "name": str()}:
+                return Chosen.model_validate(choice)
         raise ValueError('it should be "none", "auto", "required" or {"type": "function", "name": ...}')
 
     @cached_property
@@ -120,14 +153,14 @@ class ResponsesBody(Body):
 
     def query(self) -> Query:
         choice, form, effort = self.tool_choice, self.text.format, self.reasoning.effort
-        mode, name = (choice, None) if isinstance(choice, str) else ("required", choice["name"])
-        if form.type == "json_schema" and form.schema_ is None:
-            raise invalid("text.format", "it should have a schema")
+        mode, name = (
+            (choice, None) if isinstance(choice, str) else ("required", flat_name(choice.namespace, choice.name))
+        )
         chat = Chat(
             self._turns(),
             *choose_tools((each.tool for each in self.offered if isinstance(each, Offer)), mode, name),
             parallel=self.parallel_tool_calls,
-            schema={"json_schema": form.schema_, "json_object": {"type": "object"}}.get(form.type),
+            schema=enforced(form.type, form.schema_, "text.format"),
             think=None if effort is None else effort != "none",
             effort=EFFORTS.get(effort),
         )
@@ -138,7 +171,8 @@ class ResponsesBody(Body):
             self.sampling(),
             stream=self.stream,
             logprobs=self.top_logprobs if scored else None,
-            warnings=skipped(each.type for each in (*self.offered, *self.input) if isinstance(each, Hosted)),
+            warnings=self.warnings(each.type for each in (*self.offered, *self.input) if isinstance(each, Hosted)),
+            cache_salt=self.cache_salt,
         )
 
     def _turns(self) -> list[Json]:

@@ -6,16 +6,18 @@ from typing import Annotated
 
 from pydantic import Field
 
-from engine.server.protocols.fields import MAX_TOOLS, Fields, Function, Hosted, Name, by_type
+from engine.server.protocols.fields import MAX_TOOLS, Fields, Function, Hosted, Name, Offered, by_type
 from engine.text.replies.format import Tool
 from engine.text.replies.pieces import Json
 
 
 class Syntax(Fields):
+    inert = Fields.inert | {"syntax"}
+
     definition: str = ""
 
 
-class Custom(Fields):
+class Custom(Offered):
     """Takes free text, which becomes a function's one argument."""
 
     name: Name
@@ -31,6 +33,7 @@ class Custom(Fields):
 
 class Namespace(Fields):
     name: Name
+    description: str = ""
     tools: list[
         Annotated[Function | Custom | Hosted, by_type("function", Hosted, function=Function, custom=Custom)]
     ] = Field(max_length=MAX_TOOLS, fail_fast=True)
@@ -57,11 +60,14 @@ def flat_name(namespace: str | None, name: str) -> str:
     return f"{namespace.rstrip('_')}__{name}" if namespace else name
 
 
-def flatten(tools: Sequence[Declared], namespace: str | None = None) -> Iterator[Offer | Hosted]:
+def flatten(tools: Sequence[Declared], namespace: Namespace | None = None) -> Iterator[Offer | Hosted]:
+    """A namespace's description is shown once, before that of its first tool."""
+    space, preface = (namespace.name, namespace.description) if namespace else (None, "")
     for each in tools:
         if isinstance(each, Namespace):
-            yield from flatten(each.tools, each.name)
+            yield from flatten(each.tools, each)
         elif isinstance(each, Hosted):
             yield each
         else:
-            yield Offer(replace(each.tool(), name=flat_name(namespace, each.name)), each, namespace)
+            description, preface = "\n\n".join(filter(None, [preface, each.description])), ""
+            yield Offer(replace(each.tool(), name=flat_name(space, each.name), description=description), each, space)

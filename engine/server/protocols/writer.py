@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from typing import ClassVar, Generic, TypeVar
 
 from engine.server.errors import ApiError, error_event
-from engine.server.protocols.fields import Body
+from engine.server.protocols.body import Body
 from engine.server.query import Event, Score
 from engine.server.reply import Reply
 from engine.text.replies.pieces import Call, Json
