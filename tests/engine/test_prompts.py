@@ -8,12 +8,14 @@ import pytest
 from engine.errors import MoeboxError
 from engine.modelfile.model import open_model
 from engine.server.prompts import prepare
+from engine.server.service import Loaded
 from engine.text.dialect import Chat, Dialect, call_turn
 from engine.text.quoting import Quoting
 from engine.text.replies.format import Tool
 from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer
 from tests.support.models import tiny_gguf, tiny_tokenizer
+from tests.support.scripted import Script, started
 from tests.support.vocabularies import convert_vocabulary, sentencepiece_model
 
 PLAIN = "{{ messages[0].content }}"
@@ -54,7 +56,7 @@ def pieces(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def gappy(tmp_path_factory):
-    """A vocabulary with no token for byte 4, nor for the byte that begins an emoji, and transformers' tokenizer."""
+    """A vocabulary with no token for byte 4, nor for byte 0xF3, and transformers' tokenizer."""
     folder, whole = tmp_path_factory.mktemp("gappy"), tiny_tokenizer()
     own = whole.from_str(whole.to_str().replace('"Ą"', '"gap"').replace('"ó"', '"gap2"'))
     own.save(str(folder / "tokenizer.json"))
@@ -65,6 +67,17 @@ def gappy(tmp_path_factory):
 def test_a_chat_has_one_bos_whatever_the_template_writes(tiny, written):
     with preparing(changed(tiny, add_bos_token=True), written + PLAIN) as (tokenizer, prepared):
         assert prepared(chat()).tokens == [tokenizer.bos, *tokenizer.encode("Go.", add_special=False)]
+
+
+def test_a_count_has_the_bos_and_a_reply_the_warning(gappy):
+    metadata, script = changed(gappy[0], add_bos_token=True), Script()
+    tokenizer, fields = Tokenizer(metadata), {"messages": chat("Go.\x04").messages}
+    with started(load=lambda _: Loaded(script, tokenizer, ChatTemplate(metadata, PLAIN))) as server:
+        server.service.wait_until_ready()
+        counted, reply = server.http.post("/v1/messages/count_tokens", json=fields).json(), server.ask(**fields).json()
+    assert script.read == tokenizer.encode("Go.", add_special=True)
+    assert counted == {"input_tokens": len(script.read), "warnings": reply["warnings"]}
+    assert "0x04" in reply["warnings"][0]
 
 
 def test_a_file_that_wants_no_bos_gets_only_its_templates(tiny):

@@ -26,7 +26,7 @@ def ignored(request: Fields, data: Mapping[str, Any]) -> list[str]:
 @cache
 def _names(kind: type[Fields]) -> dict[str, tuple[str, bool]]:
     """For each key that is read: its field, and whether that has other keys."""
-    names = {}
+    names: dict[str, tuple[str, bool]] = {}
     for name, field in kind.model_fields.items():
         if isinstance(alias := field.validation_alias, AliasChoices):
             names |= {str(key): (name, True) for key in alias.choices}
