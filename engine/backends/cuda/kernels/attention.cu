@@ -55,6 +55,7 @@ struct Attention {
     Element chunk[kKeys][kChunkStride];
     Element weights[kQueries][kWeightStride];
     float numbers[Across][kQueries];
+    float units[kQueries];
   };
 
   const Attend& a;
@@ -74,16 +75,37 @@ struct Attention {
     return static_cast<u64>((first + query) / a.sharing) * gridDim.y * a.sharing + head_of(query);
   }
 
+  MOEBOX_INLINE float query_at(int query, u64 index, int column) const {
+    const float* const source = Latent && column >= a.q_size ? a.q_tail + index * a.tail_stride + (column - a.q_size)
+                                                             : a.q + index * a.q_size + column;
+    return query < count && column < KeySize ? __ldg(source) : 0;
+  }
+
+  // A query that becomes halves is divided by the power of two that puts its largest value between 2^14 and 2^15, and
+  // its scores are multiplied by it. The warp that finds a query's unit is the one that loads the query.
+  MOEBOX_INLINE void find_units() {
+#pragma unroll 4
+    for (int query = warp_index(); query < kQueries; query += kWarps) {
+      const u64 index = index_of(query);
+      u32 bits = 15 << 23;
+      MOEBOX_UNROLLED for (int at = 0; at < KeySize; at += kWarp) {
+        bits = max(bits, size_bits(query_at(query, index, at + lane_index())));
+      }
+      bits = lanes_max(bits);
+      if (lane_index() == 0) shared.units[query] = __uint_as_float(((bits >> 23) - 14) << 23);
+    }
+    __syncwarp();
+  }
+
+  MOEBOX_INLINE float unit_of(int query) const { return kSame<Element, Half> ? shared.units[query] : 1; }
+
   MOEBOX_INLINE void load_queries(int from) {
 #pragma unroll 4
     for (int query = warp_index(); query < kQueries; query += kWarps) {
       const u64 index = index_of(query);
+      const float inverse = __uint_as_float((254 << 23) - __float_as_uint(unit_of(query)));
       MOEBOX_UNROLLED for (int at = 0; at < kQueryColumns; at += kWarp) {
-        const int column = from + at + lane_index();
-        const float* const source = Latent && column >= a.q_size
-                                        ? a.q_tail + index * a.tail_stride + (column - a.q_size)
-                                        : a.q + index * a.q_size + column;
-        const float value = query < count && column < KeySize ? __ldg(source) : 0;
+        const float value = query_at(query, index, from + at + lane_index()) * inverse;
         if (at + lane_index() < kQueryColumns) put_one(&shared.queries[query][at + lane_index()], value);
       }
     }
@@ -144,6 +166,7 @@ struct Attention {
     }
     Pages pages = pages_at(begin);
     fetch(pages, begin, false, 0);
+    if (kSame<Element, Half>) find_units();
     if (Resident) load_queries(0);
 
     const int top = warp_index() / Across * 16, part = warp_index() % Across;
@@ -166,7 +189,8 @@ struct Attention {
                         last ? kDepth - chunk * Chunk : Chunk, kOwnKeys);
       }
 
-      MOEBOX_UNROLLED for (int i = 0; i < kOwnKeys / 2; ++i) scores[0][i / 4][i % 4] *= a.scale * kLog2E;
+      const float scales[2] = {a.scale * kLog2E * unit_of(own_query(0)), a.scale * kLog2E * unit_of(own_query(1))};
+      MOEBOX_UNROLLED for (int i = 0; i < kOwnKeys / 2; ++i) scores[0][i / 4][i % 4] *= scales[i / 2 % 2];
       if (key < all_see_from || key + kKeys > all_see_until) {
         MOEBOX_UNROLLED for (int i = 0; i < kOwnKeys / 2; ++i) {
           const int at = key + part * kOwnKeys + i / 4 * 8 + fragment_column(i), half = i / 2 % 2;

@@ -52,7 +52,7 @@ class Tiling:
         queries, size = WARP_QUERIES * self.down, 2 if self.halves else 4
         query_columns = round_up(self.key_size, 16) if self.resident else self.chunk
         tiles = (queries, query_columns), (KEYS, self.chunk), (queries, KEYS)
-        return sum(rows * (size * columns + 16) for rows, columns in tiles) + 4 * self.across * queries
+        return sum(rows * (size * columns + 16) for rows, columns in tiles) + 4 * (self.across + 1) * queries
 
     def tiles(self, rows: int) -> int:
         """A few rows may be as many sequences. More are mostly prompts, and a block takes another tile if need be."""
