@@ -23,7 +23,7 @@ test:
 	$(PYTEST) -m "not slow and not full" $(ARGS)
 
 test-full:
-	@scripts/setup.sh test
+	@scripts/setup.sh test cuda12 cuda13
 	$(PYTEST) $(ARGS)
 
 lint:

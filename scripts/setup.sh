@@ -97,13 +97,11 @@ install_listed() {
   pip_install --requirement "$STAMPS/requirements.txt"
 }
 
-# Without dependencies, because those come with Moebox's own, from pip's usual index.
+# Without dependencies, because those come with Moebox's own, from pip's usual index. No GPU work goes through torch.
 install_torch() {
   local index=${MOEBOX_TORCH_INDEX:-} problem
   if [[ -n $index ]]; then
     say "Installing $PINNED_TORCH from MOEBOX_TORCH_INDEX"
-  elif nvidia-smi -L &>/dev/null; then
-    say "Installing $PINNED_TORCH from pip's configured index, as this machine has an NVIDIA GPU"
   elif problem=$(unreachable "the index of CPU builds" "$(torch_index cpu)" torch/) && [[ -z $problem ]]; then
     say "Installing the CPU build of $PINNED_TORCH"
     index=$(torch_index cpu)
@@ -125,6 +123,14 @@ install_extra() {
   say "Installing the $1 extra"
   [[ $1 != peer ]] || local -x SKBUILD_CMAKE_DEFINE="CMAKE_PROJECT_llama.cpp_INCLUDE=$PWD/scripts/peer.cmake"
   install_listed project optional-dependencies "$1"
+}
+
+# Prints the extra with the NVIDIA libraries that this machine's cards and driver need, if it has any.
+cuda_extra() {
+  local cards
+  cards=$(nvidia-smi --query-gpu=compute_cap,memory.total,driver_version --format=csv,noheader,nounits 2>&1) || return 0
+  source compose/parts/flavour.sh
+  flavour_for_cards <<<"$cards"
 }
 
 # Without build isolation the tools keep their paths, so build/ stays valid and only changed files are compiled.
@@ -162,6 +168,6 @@ project=$(digest pyproject.toml)
 step torch "$PINNED_TORCH" install_torch
 step dependencies "$project" install_dependencies
 step build "$(digest pyproject.toml CMakeLists.txt engine/native)" build
-for extra in "$@"; do
+for extra in $(cuda_extra) "$@"; do
   step "extra-$extra" "$project" install_extra "$extra"
 done

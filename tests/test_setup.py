@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -40,6 +41,28 @@ def test_one_run_names_both_a_missing_python_and_a_missing_compiler(refusal):
 def test_a_python_without_venv_is_named(refusal, tmp_path):
     (tmp_path / "ensurepip.py").write_text("raise ImportError")
     assert "lacks its venv module. Run: " in refusal(PYTHON=sys.executable, PYTHONPATH=str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("card", "libraries"),
+    [("8.9, 24564, 580.95.05", "cuda13"), ("8.9, 24564, 550.54.14", "cuda12"), ("6.1, 24576, 580.95.05", "cuda12")],
+)
+def test_the_libraries_that_the_card_and_its_driver_need_are_installed(tmp_path, card, libraries):
+    """The environment is a made-up one, whose pip only lists what it is asked for."""
+    for folder in ("scripts", "compose"):
+        shutil.copytree(SCRIPTS.parent / folder, tmp_path / folder)
+    for file in ("pyproject.toml", "CMakeLists.txt"):
+        shutil.copy(SCRIPTS.parent / file, tmp_path)
+    (tmp_path / "engine/native").mkdir(parents=True)
+    (programs := tmp_path / ".venv/bin").mkdir(parents=True)
+    python = f'[ "$1" = -m ] || exec {sys.executable} "$@"; for last; do :; done; [ ! -f "$last" ] || cat "$last"'
+    for name, text in {"pip": f"{programs}/python", "python": python, "nvidia-smi": f"echo {card}"}.items():
+        (programs / name).write_text(f"#!/bin/sh\n{text}\n")
+        (programs / name).chmod(0o755)
+    env = os.environ | {"PATH": f"{programs}:{os.environ['PATH']}", "MOEBOX_TORCH_INDEX": "unused"}
+    done = subprocess.run([tmp_path / "scripts/setup.sh"], env=env, capture_output=True, text=True, check=True)
+    extras = tomllib.loads((tmp_path / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert [line for line in done.stderr.splitlines() if line.startswith("nvidia-cu")] == extras[libraries]
 
 
 @pytest.mark.slow

@@ -3,7 +3,7 @@
 import json
 import platform
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -17,14 +17,22 @@ from appliance.workers.choice import docker_report
 from engine.backends.choice import load_backend
 from engine.backends.cpu import _native
 from engine.backends.cpu.selfcheck import trusted_kernels
+from engine.backends.cuda import cublas
 from engine.backends.cuda.backend import CudaBackend
+from engine.backends.cuda.driver import releases_for
+from engine.backends.cuda.dry_run import needed_kernels, traits_of
+from engine.backends.cuda.kernel_cache import build
+from engine.backends.cuda.libraries import OLDEST_CARDS, MissingLibrary, usable_releases
+from engine.backends.cuda.nvrtc import Nvrtc
 from engine.errors import MoeboxError, escaped
 from engine.families import build_graph
-from engine.measure.specimen import write_specimen
+from engine.graph.graph import Graph
+from engine.measure.specimen import SPECIMENS, write_specimen
 from engine.modelfile.mapping import MappedWeights
 from engine.modelfile.model import ModelFile, open_model
 from engine.modelfile.weight_types import WEIGHT_TYPES
-from engine.planner.machine import Machine, Profile
+from engine.planner.machine import Gpu, Machine, Profile
+from engine.planner.plan import Plan
 from engine.planner.planner import plan_model
 from engine.settings import Settings
 from engine.units import MIB, format_bytes
@@ -43,14 +51,14 @@ class Check:
     lines: tuple[str, ...]
 
 
-def diagnose(as_json: bool) -> bool:
-    """Whether no check failed."""
+def diagnose(as_json: bool, card: str | None = None) -> bool:
+    """Whether no check failed. `card` is the compute capability of a card that need not be there."""
     home, machine = Home.from_environment(), detect_machine()
     software = {"moebox": version("moebox"), "python": platform.python_version(), "system": platform.platform()}
     if not as_json:
         print(*_heading(software, machine), sep="\n", flush=True)
     checks = []
-    for check in _checks(machine, choose_profile(machine, home), home):
+    for check in _checks(machine, home, card):
         checks.append(check)
         if not as_json:
             print(f"\n{check.name}: {check.state}", *map(escaped, check.lines), sep="\n  ", flush=True)
@@ -68,12 +76,18 @@ def _heading(software: dict[str, str], machine: Machine) -> Iterator[str]:
     yield from machine.notes
 
 
-def _checks(machine: Machine, profile: Profile, home: Home) -> Iterator[Check]:
+def _checks(machine: Machine, home: Home, card: str | None) -> Iterator[Check]:
     with tempfile.TemporaryDirectory(prefix="moebox-doctor-") as folder:
-        write_specimen(path := Path(folder, "specimen.gguf"))
-        model = open_model(path)
-        yield _check_cpu(model)
-        yield from (_check_gpu(model, machine, profile, index) for index in range(len(machine.gpus)))
+        models = []
+        for specimen in SPECIMENS:
+            write_specimen(specimen, path := Path(folder, f"{specimen.architecture}.gguf"))
+            models.append(open_model(path))
+        if card:
+            yield from _check_libraries(models, machine, home, card, Path(folder))
+            return
+        yield _check_cpu(models[0])
+        profile = choose_profile(machine, home)
+        yield from (_check_gpu(models, machine, profile, index) for index in range(len(machine.gpus)))
     if not machine.gpus:
         yield Check("GPU", "absent", ("no NVIDIA card was found, so models run on the CPU",))
     docker = docker_report(home)
@@ -88,24 +102,57 @@ def _check_cpu(model: ModelFile) -> Check:
     return Check("CPU", "failed" if any(faults.values()) else "ok", lines or ("only the portable kernels run here",))
 
 
-def _check_gpu(model: ModelFile, machine: Machine, profile: Profile, index: int) -> Check:
+def _check_gpu(models: Sequence[ModelFile], machine: Machine, profile: Profile, index: int) -> Check:
     gpu = machine.gpus[index]
     free = "unknown" if gpu.free_mib is None else format_bytes(gpu.free_mib * MIB)
     facts = f"{gpu.name}, compute capability {gpu.compute_capability}, driver {machine.driver}, free memory {free}"
     if all(each.uuid != gpu.uuid for each in profile.gpus):
         return Check(f"GPU {index}", "failed", (facts, *choose_profile(replace(machine, notes=())).reasons))
-    limit = "4GiB" if gpu.memory_mib is None else None  # a card that does not tell its memory needs one
+    faults: list[str] = []
+    try:
+        for model in models:
+            backend = load_backend(model, *_planned(model, machine, profile, index), Settings())
+            faults += backend.degraded
+            if isinstance(backend, CudaBackend):
+                backend.close()
+    except MoeboxError as error:
+        faults.append(str(error))
+    passed = f"agrees with the CPU on all {len(WEIGHT_TYPES)} weight types, and replays a captured step"
+    return Check(f"GPU {index}", "failed" if faults else "ok", (facts, *(faults or [passed])))
+
+
+def _check_libraries(
+    models: Sequence[ModelFile], machine: Machine, home: Home, card: str, empty_cache: Path
+) -> Iterator[Check]:
+    """Opens the libraries that a worker would for such a card, under this machine's driver or else the newest."""
+    name, capability = f"Card {card}", divmod(int(card.replace(".", "")), 10)
+    machine = replace(machine, gpus=(Gpu(name, name, card, memory_mib=8192, free_mib=8192),), notes=())
+    profile = choose_profile(machine, home)
+    if not profile.gpus:
+        yield Check(name, "failed", tuple(reason for reason in profile.reasons if reason.startswith(name)))
+        return
+    try:
+        releases = releases_for(capability) if machine.driver else usable_releases(max(OLDEST_CARDS), capability)
+        nvrtc, traits = Nvrtc(releases), traits_of(capability)
+        needed = (needed_kernels(model, *_planned(model, machine, profile, 0), traits) for model in models)
+        build(nvrtc, kernels := set().union(*needed), capability, empty_cache)
+    except MoeboxError as error:
+        yield Check(name, "failed", (str(error),))
+        return
+    compiled = f"NVRTC {nvrtc.version} compiled {len(kernels)} kernels for {nvrtc.target(capability)}"
+    yield Check(name, "ok", (compiled, f"It is {nvrtc.path}"))
+    try:
+        yield Check("cuBLAS", "ok", (f"cuBLAS {cublas.version(releases)} opens",))
+    except MoeboxError as error:
+        yield Check("cuBLAS", "absent" if isinstance(error, MissingLibrary) else "failed", (str(error),))
+
+
+def _planned(model: ModelFile, machine: Machine, profile: Profile, index: int) -> tuple[Graph, Plan]:
+    limit = "4GiB" if machine.gpus[index].memory_mib is None else None  # a card that does not tell its memory needs one
     settings = Settings(
         rules=RULES.format(index=index), expert_cache=True, vram_limit=limit, chunk_size=64, max_batch=1, threads=1
     )
-    try:
-        graph = build_graph(model)
-        plan = plan_model(graph, machine, profile, settings)
-        plan.require_fit()
-        backend = load_backend(model, graph, plan, settings)
-    except MoeboxError as error:
-        return Check(f"GPU {index}", "failed", (facts, str(error)))
-    if isinstance(backend, CudaBackend):
-        backend.close()
-    passed = f"agrees with the CPU on all {len(WEIGHT_TYPES)} weight types, and replays a captured step"
-    return Check(f"GPU {index}", "failed" if backend.degraded else "ok", (facts, *(backend.degraded or [passed])))
+    graph = build_graph(model)
+    plan = plan_model(graph, machine, profile, settings)
+    plan.require_fit()
+    return graph, plan

@@ -220,9 +220,8 @@ def test_a_kernel_that_a_full_cache_cut_off_is_used_and_kept_later(disk, tmp_pat
         nvrtc = Nvrtc()
     except GpuError as error:
         needs.missing(str(error))
-    monkeypatch.setenv("MOEBOX_KERNEL_CACHE", str(disk.path))
     (source := tmp_path / "one.cu").write_text("__global__ void one(int* x) { *x = 1; }")
-    built = partial(build, nvrtc, [Kernel(str(source), "one")], (8, 6))
+    built = partial(build, nvrtc, [Kernel(str(source), "one")], (8, 6), disk.path)
     disk.fill()
     first = built()
     assert "No space left" in caplog.text

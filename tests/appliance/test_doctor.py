@@ -9,6 +9,8 @@ import typer
 
 from appliance.cli import diagnosis, doctor
 from engine.backends.cpu import _native
+from engine.backends.cuda.device import CompileError
+from engine.errors import MoeboxError
 from tests.support.gpu.device import EmulatedDevice
 from tests.support.gpu.hybrid import computer
 from tests.support.gpu.standin import StandIn
@@ -43,6 +45,33 @@ def test_a_wrong_cpu_kernel_fails_it(monkeypatch, capsys):
     assert code == 1
     assert "CPU: failed\n  The " in text
     assert "GPU: absent" in text
+
+
+@pytest.mark.slow
+def test_a_card_that_is_not_there_fails_if_a_kernel_of_any_family_does_not_compile(monkeypatch, capsys):
+    asked = set()
+
+    def build(nvrtc, kernels, capability, folder):
+        asked.update(kernel.name.removeprefix("moebox::").partition("<")[0] for kernel in kernels)
+        raise CompileError("NVRTC refused a kernel", "report it")
+
+    monkeypatch.setattr(diagnosis, "Nvrtc", lambda releases: None)
+    monkeypatch.setattr(diagnosis, "build", build)
+    code, text = run(capsys, card="8.9")
+    assert (code, "Card 8.9: failed\n  NVRTC refused a kernel" in text) == (1, True)
+    assert asked >= {"attend", "merge", "route", "split", "convolve", "delta"}
+
+
+@pytest.mark.parametrize("card", ["89", "sm_89", "8,9", "8.9.0", "", "RTX 4090"])
+def test_a_card_is_named_by_its_compute_capability(card):
+    with pytest.raises(MoeboxError, match=r"is not a compute capability: write it like 8\.9"):
+        doctor.doctor(card=card)
+
+
+@pytest.mark.slow
+def test_a_card_that_no_image_runs_fails(capsys):
+    code, text = run(capsys, card="5.2")
+    assert (code, "no profile gives an image for compute capability 5.2" in text) == (1, True)
 
 
 @pytest.mark.full

@@ -10,6 +10,7 @@ from engine.backends.cuda.libraries import Library, Prototypes, open_toolkit
 _MATRIX = c_void_p, c_int, c_int  # the address, the type, and the stride of columns
 _SCALE = POINTER(c_float)
 PROTOTYPES: Prototypes = {
+    "cublasGetProperty": (c_int, POINTER(c_int)),  # the major, minor or patch number of its version
     "cublasCreate_v2": (POINTER(c_void_p),),
     "cublasDestroy_v2": (c_void_p,),
     "cublasSetStream_v2": (c_void_p, c_void_p),
@@ -44,6 +45,12 @@ class Cublas:
 
     def close(self) -> None:
         self._call.unchecked["cublasDestroy_v2"](self._handle)
+
+
+def version(releases: Sequence[int]) -> str:
+    """Of the cuBLAS that a worker would open. It needs no card."""
+    library = Library(open_toolkit("cublas", releases), PROTOTYPES, _failure)
+    return ".".join(str(library.get("cublasGetProperty", part, at=1)) for part in range(3))
 
 
 def _failure(function: str, status: int) -> GpuError:

@@ -25,7 +25,7 @@ from engine.backends.cuda.device import (
     Traits,
     VramTaken,
 )
-from engine.backends.cuda.kernel_cache import build
+from engine.backends.cuda.kernel_cache import build, cache_folder
 from engine.backends.cuda.libraries import usable_releases
 from engine.backends.cuda.nvrtc import Nvrtc
 from engine.backends.cuda.source import TABLES
@@ -53,10 +53,7 @@ class DriverDevice:
             )
         )
         self.traits = Traits(name.value.decode(errors="replace"), (major, minor), multiprocessors, shared_bytes)
-        driver_release = cuda.get("cuDriverGetVersion") // 1000
-        self.releases = usable_releases(driver_release, (major, minor))
-        if not self.releases:
-            raise GpuError(f"NVIDIA's driver is too old (it runs CUDA up to {driver_release})", cu.UPDATE)
+        self.releases = releases_for((major, minor))
         self._context = cuda.get("cuDevicePrimaryCtxRetain", card)
         self.closing = ExitStack()
         self.closing.callback(cuda.unchecked["cuDevicePrimaryCtxRelease_v2"], card)
@@ -98,7 +95,8 @@ class DriverDevice:
     def load(self, kernels: Iterable[Kernel]) -> None:
         self._nvrtc = self._nvrtc or Nvrtc(self.releases)
         self.enter()
-        for file, cubin in build(self._nvrtc, set(kernels) - set(self.functions), self.traits.capability).items():
+        new = set(kernels) - set(self.functions)
+        for file, cubin in build(self._nvrtc, new, self.traits.capability, cache_folder()).items():
             try:
                 module = self.make("cuModuleLoadData", cubin.image, undo="cuModuleUnload")
             except VramTaken:
@@ -215,6 +213,14 @@ class DriverStream:
 
     def replay(self, graph: Replay) -> None:
         self._call("cuGraphLaunch", graph, self._handle)
+
+
+def releases_for(capability: tuple[int, int]) -> tuple[int, ...]:
+    """The releases of CUDA that such a card can use with this machine's driver."""
+    newest = cu.driver().get("cuDriverGetVersion") // 1000
+    if not (releases := usable_releases(newest, capability)):
+        raise GpuError(f"NVIDIA's driver is too old (it runs CUDA up to {newest})", cu.UPDATE)
+    return releases
 
 
 def visible_cards() -> dict[str, int]:

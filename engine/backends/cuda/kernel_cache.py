@@ -29,21 +29,21 @@ def cache_folder() -> Path:
     return Path(caches, "moebox", "kernels")
 
 
-def build(nvrtc: Nvrtc, kernels: Iterable[Kernel], capability: tuple[int, int]) -> dict[str, Cubin]:
+def build(nvrtc: Nvrtc, kernels: Iterable[Kernel], capability: tuple[int, int], folder: Path) -> dict[str, Cubin]:
     """A module for each file."""
     files = by_file(kernels)
 
     def module(file: str) -> Cubin:
         source = whole_source(file)
-        return cached_cubin(nvrtc, source, files[file] + [TABLES] * has_tables(source), capability)
+        return cached_cubin(nvrtc, source, files[file] + [TABLES] * has_tables(source), capability, folder)
 
     with ThreadPoolExecutor(min(MOST_COMPILERS, len(os.sched_getaffinity(0)))) as pool:
         return dict(zip(files, pool.map(module, files), strict=True))
 
 
-def cached_cubin(nvrtc: Nvrtc, source: str, names: Sequence[str], capability: tuple[int, int]) -> Cubin:
+def cached_cubin(nvrtc: Nvrtc, source: str, names: Sequence[str], capability: tuple[int, int], folder: Path) -> Cubin:
     key = json.dumps([nvrtc.version, nvrtc.target(capability), OPTIONS, names, source])
-    path = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.cubin"
+    path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.cubin"
     if not (cubin := _read(path)):
         cubin = nvrtc.compile(source, names, capability)
         _write(path, cubin)

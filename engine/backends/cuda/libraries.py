@@ -17,6 +17,13 @@ Prototypes = Mapping[str, Sequence[type]]
 
 DRIVER = "libcuda.so.1"
 OLDEST_CARDS = {13: (7, 5), 12: (0, 0)}  # by release of CUDA; 12 runs every card that a profile allows
+# What each library opens by its bare name. A wheel's folder is on no search path, and LD_LIBRARY_PATH may lead to
+# another version, so these are opened first, from beside it: the loader then takes the copy that it already has.
+COMPANIONS = {"nvrtc": "nvrtc-builtins", "cublas": "cublasLt"}
+
+
+class MissingLibrary(GpuError):
+    """No release of it that suits the card and the driver is installed."""
 
 
 def open_driver() -> ctypes.CDLL:
@@ -35,7 +42,17 @@ def usable_releases(driver_release: int, capability: tuple[int, int]) -> tuple[i
 
 
 def open_toolkit(name: str, releases: Sequence[int] = tuple(OLDEST_CARDS)) -> ctypes.CDLL:
-    """The first of these releases among the wheels, which a CUDA build of torch brings, or else an installed toolkit's.
+    path = find_toolkit(name, releases)
+    try:
+        for companion in path.parent.glob(f"lib{COMPANIONS[name]}.so.{path.name.split('.')[2]}*"):
+            ctypes.CDLL(str(companion))
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise GpuError(f"cannot load NVIDIA's {name} library ({error})", _remedy(releases)) from error
+
+
+def find_toolkit(name: str, releases: Sequence[int]) -> Path:
+    """The first of these releases among the wheels, or else an installed toolkit's.
 
     Left to itself, pathfinder takes the newest wheel, whatever the card and the driver.
     """
@@ -44,14 +61,16 @@ def open_toolkit(name: str, releases: Sequence[int] = tuple(OLDEST_CARDS)) -> ct
     try:
         path = next(wheels, None) or Path(str(pathfinder.load_nvidia_dynamic_lib(name).abs_path)).resolve()
         if path.name.startswith(tuple(files)):
-            return ctypes.CDLL(str(path))
+            return path
         why = f"this card and driver need that of CUDA {' or '.join(map(str, releases))}, and {path} is another"
     except (OSError, RuntimeError) as error:
         why = f"{str(error).splitlines()[0]:.200}"
-    raise GpuError(
-        f"cannot load NVIDIA's {name} library ({why})",
-        f"install a build of torch for CUDA {releases[0]}, use the cuda{releases[0]} image, or use --gpus none",
-    )
+    raise MissingLibrary(f"cannot load NVIDIA's {name} library ({why})", _remedy(releases))
+
+
+def _remedy(releases: Sequence[int]) -> str:
+    flavour = f"cuda{releases[0]}"
+    return f"in Moebox's folder run `pip install '.[{flavour}]'`, or use the {flavour} image, or use --gpus none"
 
 
 class Library:

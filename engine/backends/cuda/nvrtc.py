@@ -34,8 +34,10 @@ class Cubin:
 
 class Nvrtc:
     def __init__(self, releases: Sequence[int] = tuple(OLDEST_CARDS)) -> None:
+        library = open_toolkit("nvrtc", releases)
+        self.path = library._name
         self._call = Library(
-            open_toolkit("nvrtc", releases),
+            library,
             PROTOTYPES,
             lambda name, status: CompileError(f"{name} failed with status {status}", REPORT),
         )
@@ -53,7 +55,7 @@ class Nvrtc:
         image = "cuda12" if 10 * major + minor < min(self._targets) else "cuda13"
         raise CompileError(
             f"NVRTC {self.version} cannot compile for compute capability {major}.{minor}",
-            f"use the {image} image, or a build of torch for that version of CUDA",
+            f"use the {image} image, or in Moebox's folder run `pip install '.[{image}]'`",
         )
 
     def compile(self, source: str, names: Sequence[str], capability: tuple[int, int]) -> Cubin:

@@ -4,7 +4,6 @@ import pytest
 
 from engine.backends.cuda.device import CompileError, GpuError, Kernel
 from engine.backends.cuda.kernel_cache import build
-from engine.backends.cuda.libraries import usable_releases
 from engine.backends.cuda.nvrtc import Nvrtc
 from engine.backends.cuda.source import TABLES
 from tests.support import needs
@@ -23,10 +22,13 @@ def nvrtc():
 
 
 @pytest.fixture
-def built(nvrtc, tmp_path, monkeypatch):
-    monkeypatch.setenv("MOEBOX_KERNEL_CACHE", str(tmp_path / "cache"))
+def built(nvrtc, tmp_path):
     (file := tmp_path / "pick.cu").write_text(SOURCE)
-    return lambda name="pick<3>", capability=(8, 6): build(nvrtc, [Kernel(str(file), name)], capability)[str(file)]
+
+    def built(name="pick<3>", capability=(8, 6)):
+        return build(nvrtc, [Kernel(str(file), name)], capability, tmp_path / "cache")[str(file)]
+
+    return built
 
 
 def test_a_kernel_is_compiled_once_for_each_card_and_again_if_its_file_is_damaged(built, tmp_path, monkeypatch):
@@ -45,16 +47,6 @@ def test_a_cache_that_cannot_be_written_is_reported_and_done_without(built, tmp_
     (tmp_path / "cache").touch()
     assert built().image
     assert "cannot keep compiled kernels" in caplog.text
-
-
-@pytest.mark.parametrize(("driver", "card", "release"), [(13, (8, 6), "13"), (12, (8, 6), "12"), (13, (7, 0), "12")])
-def test_of_two_wheels_the_newest_that_the_driver_and_the_card_run_is_taken(nvrtc, driver, card, release):
-    assert Nvrtc(usable_releases(driver, card)).version.startswith(release)
-
-
-def test_a_library_of_another_release_is_refused_by_name(nvrtc):
-    with pytest.raises(GpuError, match=r"need that of CUDA 11, and .*libnvrtc\.so\.1[23].* torch for CUDA 11"):
-        Nvrtc([11])
 
 
 def test_what_cannot_be_compiled_says_why(built, nvrtc):

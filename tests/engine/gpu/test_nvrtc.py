@@ -4,19 +4,18 @@ import functools
 import re
 import struct
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import pytest
 from gguf import GGMLQuantizationType as Type
 
 from engine.backends.cuda.device import GpuError, Kernel
+from engine.backends.cuda.dry_run import traits_of
 from engine.backends.cuda.nvrtc import Nvrtc
 from engine.backends.cuda.source import KERNELS, by_file, whole_source
 from engine.modelfile.weight_types import WEIGHT_TYPES
 from tests.support import needs
 from tests.support.gpu import trials
-from tests.support.gpu.device import SHARED_KIB
-from tests.support.gpu.rig import AMPERE, Rig
+from tests.support.gpu.rig import Rig
 
 TARGETS = [(12, each) for each in (60, 61, 70, 75, 80, 86, 89, 90)] + [(13, each) for each in (75, 90, 100, 120)]
 SPLIT = Kernel("route.cu", "moebox::split")  # of hits from misses, which is no op's own stage
@@ -47,8 +46,7 @@ def scenarios():
 
 
 def kernels_of(chosen, architecture):
-    capability = divmod(architecture, 10)
-    traits = replace(AMPERE, capability=capability, shared_bytes=SHARED_KIB.get(capability, 99) << 10)
+    traits = traits_of(divmod(architecture, 10), multiprocessors=4)
     rigs = [(Rig(traits, cache), make) for cache, make in chosen]
     return [SPLIT, *(kernel for rig, make in rigs for kernel in sorted(rig.kernels(make(rig))))]
 

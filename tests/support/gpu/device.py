@@ -7,15 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from engine.backends.cuda.device import ALIGNMENT, GpuError, Kernel, Traits, VramTaken
+from engine.backends.cuda.device import ALIGNMENT, GpuError, Kernel, VramTaken
+from engine.backends.cuda.dry_run import traits_of
 from engine.backends.cuda.source import by_file, whole_source
 from engine.units import GIB, round_up
 from tests.support.gpu.memory import Memory
 from tests.support.gpu.modules import modules_for, runtime
 from tests.support.gpu.streams import PINNED, EmulatedStream, refuse_in_capture, require
 from tests.support.gpu.work import LOCK
-
-SHARED_KIB = {(6, 0): 48, (6, 1): 48, (7, 0): 96, (7, 5): 64, (8, 0): 163, (9, 0): 227, (10, 0): 227}  # otherwise 99
 
 
 class EmulatedArena:
@@ -31,7 +30,7 @@ class EmulatedArena:
 
 class EmulatedDevice:
     def __init__(self, memory=GIB, capability=(8, 6), multiprocessors=4, captures=True):
-        self.traits = Traits("Emulated GPU", capability, multiprocessors, SHARED_KIB.get(capability, 99) << 10)
+        self.traits = traits_of(capability, multiprocessors, "Emulated GPU")
         self.memory, self.capacity, self.captures = Memory(), memory, captures
         self.reserved = self.uploaded = self.replays = 0
         self.launched = Counter()

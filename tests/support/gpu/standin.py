@@ -30,6 +30,7 @@ C_TYPES |= {"unsigned long long": c_uint64, "int": c_int, "CUdevice": c_int}
 # As in cublas_api.h of 13.11, which comes only with the 400 MB library.
 MATRIX = [c_void_p, c_int, c_int]
 CUBLAS = {
+    "cublasGetProperty": [c_int, c_void_p],
     "cublasCreate_v2": [c_void_p],
     "cublasDestroy_v2": [c_void_p],
     "cublasSetStream_v2": [c_void_p, c_void_p],
@@ -117,7 +118,7 @@ class StandIn:
         self.opened.add((name, releases))
         return self
 
-    def _build(self, _, kernels, capability):
+    def _build(self, _, kernels, capability, folder):
         """An image is the file's name, since the emulator builds the source itself."""
         cubins = {}
         for file, names in by_file(kernels).items():

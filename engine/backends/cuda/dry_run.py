@@ -1,0 +1,50 @@
+"""The kernels that a plan's load would compile, worked out with no card."""
+
+from typing import cast
+
+from engine.backends.cpu import _native
+from engine.backends.cpu.memory import allocate
+from engine.backends.cpu.weights import HostWeights
+from engine.backends.cuda.card import Card
+from engine.backends.cuda.device import ALIGNMENT, Bytes, Device, Kernel, Traits
+from engine.backends.cuda.driver import DriverArena, DriverStream
+from engine.backends.cuda.host import HostShare
+from engine.backends.cuda.ring import Ring
+from engine.backends.cuda.schedule import schedule
+from engine.backends.cuda.selfcheck import kinds_on
+from engine.graph.graph import Graph
+from engine.modelfile.model import ModelFile
+from engine.planner.footprint import FILLER_RING_BYTES
+from engine.planner.plan import Plan
+from engine.units import MIB
+
+# The most shared memory that a block can have, by compute capability. The others have 99 KiB.
+SHARED_KIB = {(6, 0): 48, (6, 1): 48, (6, 2): 48, (7, 0): 96, (7, 2): 96, (7, 5): 64, (8, 0): 163, (8, 7): 163}
+SHARED_KIB |= {(9, 0): 227, (10, 0): 227, (10, 3): 227, (11, 0): 227}
+
+
+def traits_of(capability: tuple[int, int], multiprocessors: int = 64, name: str = "") -> Traits:
+    return Traits(name, capability, multiprocessors, SHARED_KIB.get(capability, 99) << 10)
+
+
+class _AbsentDevice:
+    """As much of a Device as laying a card out takes. Its streams are given no work."""
+
+    def __init__(self, traits: Traits) -> None:
+        self.traits = traits
+
+    def pin(self, nbytes: int) -> Bytes:
+        return allocate(nbytes)
+
+    def stream(self, gemm_workspace: tuple[int, int] | None = None) -> DriverStream:
+        return object.__new__(DriverStream)
+
+
+def needed_kernels(model: ModelFile, graph: Graph, plan: Plan, traits: Traits) -> set[Kernel]:
+    """For a plan with one card."""
+    [share], weights, order = plan.gpus, HostWeights(model, graph, plan), schedule(graph, plan)
+    host = HostShare(_native.Kernels("portable"), order.host_runs, weights, graph, plan, allocate)
+    device, arena = cast(Device, _AbsentDevice(traits)), DriverArena(ALIGNMENT, share.used_mib * MIB)
+    items = [item for leg in order.legs for item in leg.items]
+    card = Card(share, device, arena, items, host, Ring(allocate(FILLER_RING_BYTES), host.copy), weights, graph, plan)
+    return {kernel for kind in kinds_on(card, plan) for kernel in kind.kernels}
