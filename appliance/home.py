@@ -16,7 +16,7 @@ from engine.errors import MoeboxError
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8470
-FOLDERS = ("models", "logs", "downloads", "sockets", "containers", "kernels")
+FOLDERS = ("models", "logs", "downloads", "sockets", "containers", "kernel-caches")
 
 RuntimeChoice = Literal["auto", "docker", "process"]
 
@@ -71,16 +71,16 @@ class Home:
         return self.path / "containers"
 
     @property
-    def kernels(self) -> Path:
-        return self.path / "kernels"
-
-    @property
     def cores_file(self) -> Path:
         return self.path / "cores.lock"
 
     @property
     def cards_file(self) -> Path:
         return self.path / "cards.json"
+
+    @property
+    def card_speeds_file(self) -> Path:
+        return self.path / "card-speeds.json"
 
     def new_container_folder(self, name: str) -> Path:
         """Its name is the container's too."""
@@ -91,6 +91,9 @@ class Home:
 
     def log_file(self, name: str) -> Path:
         return self.path / "logs" / f"{_stem(name)}.log"
+
+    def kernel_caches(self, name: str) -> Path:
+        return self.path / "kernel-caches" / _stem(name)
 
     def download_folder(self, name: str) -> Path:
         return self.path / "downloads" / _stem(name)

@@ -12,6 +12,7 @@ from appliance.disk import DiskFault
 from appliance.hardware.detect import Detect
 from appliance.home import Home
 from appliance.store import StoredModel
+from appliance.workers.kernel_caches import own_kernel_cache
 from appliance.workers.logs import MAX_LINE_BYTES, Log
 from appliance.workers.runtime import NO_THREAD_CACHES, Exit, Survivor
 from engine.errors import MoeboxError
@@ -46,7 +47,7 @@ class ProcessRuntime:
             cores=self._home.cores_file,
         )
         try:
-            return ProcessWorker(self._module, spec, self._home.kernels, log)
+            return ProcessWorker(self._module, spec, own_kernel_cache(model, self._home), log)
         except OSError as error:
             raise MoeboxError(
                 f"cannot start a worker ({error.strerror})", "check the free memory and disk space"

@@ -19,6 +19,7 @@ from appliance.workers.docker.connection import connect, explained
 from appliance.workers.docker.container import ContainerWorker, Folder
 from appliance.workers.docker.images import FLAVOURS, Found, choose_image, find_images
 from appliance.workers.docker.place import find_place
+from appliance.workers.kernel_caches import own_kernel_cache
 from appliance.workers.logs import Log
 from appliance.workers.runtime import Survivor, order_of
 from engine.errors import MoeboxError
@@ -80,7 +81,8 @@ class DockerRuntime:
         folder = Folder(self._home.new_container_folder(model.name))
         inside = MODEL_FOLDER / files[0].name
         spec = WorkerSpec(name=model.name, model=inside, socket=SOCKET, plan=plan, settings=model.settings, cores=CORES)
-        mounts = {SPEC_FILE: folder.spec, SOCKET.parent: folder.shared, KERNEL_CACHE: self._home.kernels}
+        kernels = own_kernel_cache(model, self._home)
+        mounts = {SPEC_FILE: folder.spec, SOCKET.parent: folder.shared, KERNEL_CACHE: kernels}
         mounts |= {CORES: self._home.cores_file} | {MODEL_FOLDER / file.name: file for file in files}
         origins = {target: self._place.on_host(path) for target, path in mounts.items()}
         config = confine(spec, user, origins, self.cdi_devices() if plan.gpus else set())
@@ -90,7 +92,7 @@ class DockerRuntime:
 
         with contextlib.ExitStack() as undo:
             undo.callback(folder.delete)
-            self._furnish(folder, spec, user, files)
+            self._furnish(folder, kernels, spec, user, files)
             # By its name, since Docker may make it and go away before it gives the id.
             worker = ContainerWorker(self._api, folder.path.name, folder, log)
             undo.callback(worker.remove)
@@ -125,7 +127,7 @@ class DockerRuntime:
         uuids = {gpu.uuid for gpu in plan.gpus}
         return [plan.image, *images_that_run(detect_machine(), uuids, all_profiles(self._home.profiles).gpu)]
 
-    def _furnish(self, folder: Folder, spec: WorkerSpec, user: User, files: tuple[Path, ...]) -> None:
+    def _furnish(self, folder: Folder, kernels: Path, spec: WorkerSpec, user: User, files: tuple[Path, ...]) -> None:
         try:
             if closed := next((file for file in files if not user.can_read(file)), None):
                 raise MoeboxError(
@@ -136,7 +138,8 @@ class DockerRuntime:
             # Without its defaults, an image of an earlier version can read it too.
             folder.spec.write_text(spec.model_dump_json(exclude_defaults=True), encoding="utf-8")
             folder.shared.mkdir(mode=0o700)
-            for path in (folder.spec, folder.shared, self._home.kernels, self._home.cores_file):
+            kernels.mkdir(mode=0o700, parents=True, exist_ok=True)
+            for path in (folder.spec, folder.shared, kernels, self._home.cores_file):
                 if path.stat().st_uid != user.uid:
                     os.chown(path, user.uid, user.gid)
         except OSError as error:

@@ -69,6 +69,29 @@ def test_a_worker_is_confined_and_has_the_plans_limits(rig, engine):
     assert sorted(writable) == ["/run/cores", "/run/moebox", "/tmp", "/var/cache/moebox"]
 
 
+def test_what_a_worker_writes_to_its_kernel_cache_reaches_no_other_model(rig, engine, tmp_path):
+    def cached_by(run):
+        """What its worker finds, before it leaves a file of its own."""
+        run.reaches("ready")
+        (container,) = rig.alive()
+        found = engine.docker("exec", container, "sh", "-c", "cd /var/cache/moebox && ls && touch left").split()
+        run.stop()
+        wait_for(lambda: not rig.alive())
+        return found
+
+    def started_again(run):
+        rig.store.set_should_run(run.name, True)
+        rig.supervisor.reconcile()
+        return run
+
+    first = rig.start("good", file := Path(shutil.copy(rig.path, tmp_path)))
+    assert (cached_by(first), cached_by(started_again(first))) == ([], ["left"])
+    assert cached_by(started_again(rig.add("other"))) == []
+    Path(shutil.copy(rig.path, tmp_path / "new")).replace(file)
+    assert cached_by(started_again(first)) == []
+    assert len(list(rig.home.kernel_caches("good").iterdir())) == 1
+
+
 def test_a_worker_with_too_little_memory_fails_and_says_so(rig, engine):
     run = rig.start("good")
     run.reaches("ready")
@@ -291,7 +314,7 @@ def test_an_engine_with_a_gpu_hook_that_is_late_and_then_goes_away(
 
 def test_a_worker_of_another_version_serves_on_flagged_until_it_is_restarted(rig):
     run = rig.add("good")
-    rig.store.set_should_run("good", False)
+    rig.store.set_stopped("good", is_held=False)
     rig.supervise()
     with rig.supervisor.visit("good") as visit:
         wait_for(lambda: rig.supervisor.seat(visit))
@@ -307,7 +330,7 @@ def test_a_worker_of_another_version_serves_on_flagged_until_it_is_restarted(rig
 def test_a_new_daemon_keeps_a_model_that_a_request_loaded_in_anothers_place(rig, monkeypatch):
     monkeypatch.setattr(rig.runtime, "host", lambda: with_ram(3, outlook.detect_machine()))
     usual, guest = (rig.add(name, two_gib_file(name), settings=Settings(context=2048)) for name in "ab")
-    rig.store.set_should_run("b", False)
+    rig.store.set_stopped("b", is_held=False)
     rig.supervise(stay=0)
     usual.reaches("ready")
     with rig.supervisor.visit("b") as visit:
