@@ -32,6 +32,8 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     from appliance.cli.local import plan_here, resolve_model
+    from appliance.hardware.card_speeds import record_benchmark
+    from appliance.home import Home
     from engine.measure.speed import Workload, measure_speed
     from engine.planner.sizing import DEFAULT_CHUNK, PAGE_TOKENS
 
@@ -40,8 +42,11 @@ def bench(
     settings = _at_least(settings, context=context, max_batch=batch)
     settings = _at_least(settings, cache_tokens=max(batch * round_up(context, PAGE_TOKENS), settings.context or 0))
     settings = settings.model_copy(update={"speculate": False})  # a step is counted as one token a stream
-    speed = measure_speed(*plan_here(resolve_model(model), settings), settings, work)
+    file, graph, plan = plan_here(resolve_model(model), settings)
+    speed = measure_speed(file, graph, plan, settings, work)
     warn(*speed.degraded)
+    if speed.decode_tps and (batch, depth, speed.degraded) == (1, 0, ()):  # what the plan predicts
+        record_benchmark(plan, speed.decode_tps, Home.from_environment())
     print(json.dumps(asdict(speed), indent=2) if as_json else _describe(speed))
 
 

@@ -20,6 +20,8 @@ def report(plan: Plan) -> Iterator[str]:
             f"It fits, with a context of {plan.context:,} tokens. Predicted: {format_rate(plan.decode_tps)} tokens/s "
             f"in decode, {format_rate(plan.prefill_tps)} in prefill."
         )
+        if plan.gpu_estimated:
+            yield "The GPU figures are estimates, until a benchmark has measured the card on this machine."
     yield from (_wrap(f"Warning: {warning}.") for warning in plan.warnings)
     yield f"\nProfile {plan.profile}, image {plan.image}, {plan.isa} kernels, threads {plan.threads}\n"
     yield from _table(plan)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from appliance.hardware.card_speeds import with_benchmarks
 from appliance.hardware.detect import Detect, detect_machine
 from appliance.hardware.known_cards import card_warnings, remember_cards, require_cards
 from appliance.hardware.probe import measured, recalled
@@ -96,7 +97,7 @@ def survey(host: Detect | None) -> Machine:
 
 def look(home: Home, host: Detect | None, *, probe: bool = False) -> Outlook:
     """The first look with `probe` measures the machine."""
-    machine = _probed(home, host) if probe else recalled(survey(host), home)
+    machine = with_benchmarks(_probed(home, host) if probe else recalled(survey(host), home), home)
     return Outlook(home, machine, choose_profile(machine, home), Promises(home.promises).read())
 
 

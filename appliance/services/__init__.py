@@ -55,7 +55,7 @@ class Services:
             self.library = LibraryService(library)
             self.plans = PlanService(store, supervisor)
             self.offers = OfferService(store, supervisor)
-            self.benchmarks = BenchmarkService(store, supervisor)
+            self.benchmarks = BenchmarkService(home, store, supervisor)
             self.models = ModelService(store, supervisor, library, self.plans, self.logs, self.benchmarks, applier)
             self.jobs = JobService(library, self.benchmarks)
             self.config = stack.enter_context(contextlib.closing(ConfigService(applier, store, supervisor, library)))

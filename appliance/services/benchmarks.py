@@ -8,6 +8,8 @@ import time
 from pydantic import Field
 
 from appliance.errors import Conflict
+from appliance.hardware.card_speeds import record_benchmark
+from appliance.home import Home
 from appliance.services.lookup import find
 from appliance.store import Store
 from appliance.views import Failure, JobView, View
@@ -36,8 +38,8 @@ class BenchmarkJob(JobView):
 
 
 class BenchmarkService:
-    def __init__(self, store: Store, supervisor: Supervisor) -> None:
-        self._store, self._supervisor = store, supervisor
+    def __init__(self, home: Home, store: Store, supervisor: Supervisor) -> None:
+        self._home, self._store, self._supervisor = home, store, supervisor
         self._lock = threading.Lock()
         saved = store.run("SELECT model, job FROM benchmarks")
         self._latest = {model: BenchmarkJob.model_validate_json(job) for model, job in saved}
@@ -113,6 +115,9 @@ class BenchmarkService:
         else:
             measured = Speeds(prefill_tps=result.prefill_tps, decode_tps=result.decode_tps)
             warnings = (DISTURBED,) if result.disturbed else ()
+            status = self._supervisor.status(job.model)
+            if status.plan and not status.degraded and not result.disturbed:
+                record_benchmark(status.plan, result.decode_tps, self._home)
             self._finish(job, state="done", share_done=1, measured=measured, warnings=warnings)
 
     def _finish(self, job: BenchmarkJob, **outcome: object) -> None:

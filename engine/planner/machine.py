@@ -78,6 +78,7 @@ class Gpu:
     pcie_width: Annotated[int, Field(ge=1, le=32)] | None = None
     node: Count | None = None
     memory_gbps: Rate | None = None  # the peak, from the memory's clock and the width of its bus
+    benchmark_ratio: Rate | None = None  # measured decode over predicted, in the last benchmark that used this card
 
 
 @dataclass(frozen=True)

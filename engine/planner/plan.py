@@ -87,6 +87,7 @@ class Plan(Frozen):
     gpus: tuple[GpuShare, ...]  # those in use
     decode_tps: float  # predicted, for one request with a short context; 0 if it does not fit
     prefill_tps: float  # predicted, for a prompt that fills one step; 0 if it does not fit
+    gpu_estimated: bool = False  # whether those rest on a card whose speed has not been measured on this machine
     reasons: tuple[str, ...]
     warnings: tuple[str, ...] = ()
     refusal: Refusal | None = None

@@ -135,6 +135,7 @@ def _plan(graph: Graph, profile: Profile, problem: Problem, layout: Layout) -> P
         gpus=tuple(_share(card, layout) for card in cards),
         decode_tps=decode,
         prefill_tps=prefill,
+        gpu_estimated=any(card.gpu.benchmark_ratio is None for card in cards),
         reasons=(),
     )
 

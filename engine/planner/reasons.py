@@ -65,6 +65,22 @@ def explain_speed(machine: Machine, problem: Problem, layout: Layout) -> Iterato
     if layout.residence == "disk":
         assumed.append(f"the disk reads {DISK_RATE / 1e9:.0f} GB/s")
     yield f"The prediction assumes that {', '.join(assumed[:-1])}, and {assumed[-1]}."
+    yield from _card_speeds(layout)
+
+
+def _card_speeds(layout: Layout) -> Iterator[str]:
+    by_ratio = defaultdict(list)
+    for card in sorted(layout.cards, key=lambda card: card.index):
+        by_ratio[card.gpu.benchmark_ratio].append(card.index)
+    for ratio, indexes in by_ratio.items():
+        cards = _numbered("GPU", indexes)
+        if ratio is None:
+            yield (
+                f"The GPU figures are estimates: the speed of {cards} has not been measured on this machine. "
+                "`moebox bench` and the console's benchmark measure it."
+            )
+        else:
+            yield f"The last benchmark with {cards} on this machine decoded at {ratio:.0%} of its predicted speed."
 
 
 def _bound(rate: Rate) -> str:
