@@ -1,6 +1,6 @@
-"""Holds the first GPU to the aims in docs/gpu.md, on filled shape files. `make gpu-check` runs it after the tests.
+"""Holds the first GPU to the aims in docs/gpu.md, on a filled shape file. `make gpu-check` runs it after the tests.
 
-python -m benchmarks.gpu_speed MODEL.gguf... [--caps 8GiB 16GiB 24GiB]
+python -m benchmarks.gpu_speed MODEL.gguf [--caps 8GiB 16GiB 24GiB]
 """
 
 import argparse
@@ -61,6 +61,20 @@ class Rig:
 class Finding:
     text: str
     met: bool | None = None  # None where there is no aim
+
+
+def print_findings(heading: str, findings: Iterator[Finding]) -> bool:
+    """Each is printed as soon as it is known. Returns whether every aim was met."""
+    print(heading, flush=True)
+    met = True
+    try:
+        for finding in findings:
+            print(f"  {({True: 'met', False: 'MISSED', None: ''})[finding.met]:7}{finding.text}", flush=True)
+            met &= finding.met is not False
+    except MoeboxError as error:
+        print(f"  FAILED {error}", flush=True)
+        return False
+    return met
 
 
 class Study:
@@ -204,8 +218,10 @@ def _measured() -> Machine:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", type=Path, nargs="+")
+    parser.add_argument("model", type=Path)
     parser.add_argument("--caps", nargs="+", default=["8GiB", "16GiB", "24GiB"], help="those past the card are skipped")
+    parser.add_argument("--prompt", type=int, default=Rig.prompt, help="tokens to prefill")
+    parser.add_argument("--steps", type=int, default=Rig.steps, help="steps to decode")
     arguments = parser.parse_args()
     machine = _measured()
     if not machine.gpus:
@@ -216,19 +232,10 @@ def main() -> int:
     memory = partial(pynvml.nvmlDeviceGetMemoryInfo, pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid))
     before = memory().used
     caps = [cap for cap in arguments.caps if parse_size(cap) >> 20 <= (gpu.memory_mib or 0)] or arguments.caps[:1]
-    rig = Rig(machine, choose_profile(machine), DriverDevice, lambda: memory().used - before, caps)
+    sizes = arguments.prompt, min(arguments.prompt, Rig.chunk), arguments.steps
+    rig = Rig(machine, choose_profile(machine), DriverDevice, lambda: memory().used - before, caps, *sizes)
     print(f"{gpu.name}, driver {machine.driver}; {machine.cpu.model}, {machine.nodes[0].read_gbps} GB/s on node 0")
-    missed = False
-    for path in arguments.models:
-        print(path.name, flush=True)
-        try:
-            for finding in Study(path, rig).findings():
-                print(f"  {({True: 'met', False: 'MISSED', None: ''})[finding.met]:7}{finding.text}", flush=True)
-                missed |= finding.met is False
-        except MoeboxError as error:
-            print(f"  FAILED {error}", flush=True)
-            missed = True
-    return missed
+    return not print_findings(arguments.model.name, Study(arguments.model, rig).findings())
 
 
 if __name__ == "__main__":

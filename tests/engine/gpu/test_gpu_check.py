@@ -1,15 +1,21 @@
 """`make gpu-check` runs where nothing can be mended, so its parts are tried here in miniature."""
 
+import os
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
-from benchmarks import gpu_speed, shape_gguf
+from benchmarks import gpu_reply, gpu_speed, shape_gguf
+from engine.units import GIB
+from tests.support import needs
 from tests.support.gpu.cards import emulated_only
 from tests.support.gpu.device import EmulatedDevice
 from tests.support.gpu.hybrid import computer
+from tests.support.models import real_gguf
 
 pytestmark = [emulated_only, pytest.mark.slow]
 
@@ -39,11 +45,38 @@ def test_every_aim_is_measured(tmp_path):
     assert "peaked at 0 MiB" not in peak.text
 
 
+@pytest.mark.full
+def test_granite_with_its_experts_split_replies_as_on_the_cpu():
+    replies = gpu_reply.Replies(
+        real_gguf(needs.GRANITE, "Q8_0"), *computer(8192), lambda _: EmulatedDevice(8 * GIB), [gpu_reply.SHORT], 64
+    )
+    on_cpu, on_card, split = replies.findings(as_planned=False)
+    assert "Paris" in on_cpu.text
+    assert (on_card.met, split.met) == (True, True)
+
+
+def test_a_part_that_is_cut_short_leaves_its_results_and_the_next_one_runs(tmp_path):
+    (tmp_path / "benchmarks").mkdir()
+    script = shutil.copy(Path(gpu_speed.__file__).with_name("gpu_check.sh"), tmp_path / "benchmarks")
+    (python := tmp_path / "python").write_text(
+        '#!/bin/sh\ncase $2 in *gpu_reply) echo "a reply"; exec sleep 600 ;; pytest) echo "the tests" ;; esac\n'
+    )
+    python.chmod(0o755)
+    environment = os.environ | {"PYTHON": str(python), "PART_SECONDS": "4", "RESULTS": str(tmp_path / "out")}
+    done = subprocess.run(["bash", script, "reply", "kernels"], env=environment, capture_output=True, check=False)
+    left = {file.name: file.read_text() for file in (tmp_path / "out").iterdir()}
+    assert (done.returncode, left["reply.log"], left["kernels.log"]) == (1, "a reply\n", "the tests\n")
+    assert [line.partition(",")[0] for line in left["summary.txt"].splitlines()] == [
+        "reply was cut short",
+        "kernels passed",
+    ]
+
+
 def test_it_needs_no_web_package():
     script = f"""
 import sys, pytest
 sys.modules.update(dict.fromkeys({WEB_PACKAGES.split()}))
-import benchmarks.gpu_speed
+import benchmarks.gpu_reply
 sys.exit(pytest.main(["--noconftest", "--collect-only", "-q", "tests/engine/gpu"]))
 """
     environment = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
