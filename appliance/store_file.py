@@ -5,7 +5,7 @@ import os
 import shutil
 import sqlite3
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from pathlib import Path
 
 from appliance.disk import FULL, DiskFault, require_writable
@@ -38,6 +38,7 @@ def open_store(file: Path, *, read_only: bool) -> sqlite3.Connection:
                     older.backup(db := undo.enter_context(contextlib.closing(_connect(":memory:"))))
             else:
                 _save_as(db, backup := file.with_name(f"{file.name}.v{version}"), f"back up the store to {backup}")
+                _revoke_in_later_copies(file, db)
             _migrate(db)
         db.execute(f"PRAGMA query_only = {read_only}")
         undo.pop_all()
@@ -67,6 +68,19 @@ def require_known(file: Path) -> None:
         raise MoeboxError(cause, NEWER_STORE + way_back)
     if version < 1:
         raise _damaged(file, "it is not Moebox's")
+
+
+def earlier_copies(file: Path) -> dict[Path, int]:
+    """What upgrades have left for going back, with the version of each."""
+    versions = {copy: copy.suffix.removeprefix(".v") for copy in file.parent.glob("*.v*") if copy.stem == file.name}
+    return {copy: int(version) for copy, version in versions.items() if version.isdecimal()}
+
+
+def delete_keys(copy: Path, digests: Set[str]) -> None:
+    with explained(copy), contextlib.closing(_connect(copy)) as db:
+        db.execute("PRAGMA journal_mode = MEMORY")  # so that it works on a full disk
+        for digest in digests & _digests(db):
+            db.execute("DELETE FROM keys WHERE digest = ?", (digest,))
 
 
 def reserve_journal(file: Path) -> None:
@@ -101,6 +115,20 @@ def explained(file: Path, deed: str | None = None) -> Iterator[None]:
 
 def _connect(file: Path | str) -> sqlite3.Connection:
     return sqlite3.connect(file, isolation_level=None, check_same_thread=False)
+
+
+def _digests(db: sqlite3.Connection) -> set[str]:
+    has_keys = db.execute("PRAGMA table_info(keys)").fetchall()  # version 1 has none
+    return {digest for (digest,) in db.execute("SELECT digest FROM keys") if digest} if has_keys else set()
+
+
+def _revoke_in_later_copies(file: Path, db: sqlite3.Connection) -> None:
+    """A copy that is later than the store was left by going back, and 0.1.0 keeps no list of what it revokes."""
+    for copy, version in earlier_copies(file).items():
+        if version > _version(db):
+            with explained(copy), contextlib.closing(_connect(copy)) as later:
+                unknown = _digests(later) - _digests(db)
+            delete_keys(copy, unknown)
 
 
 def _create(file: Path) -> None:

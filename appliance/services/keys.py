@@ -2,10 +2,11 @@
 
 import contextlib
 import hmac
+import logging
 import secrets
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -17,10 +18,13 @@ from appliance.config.declaration import DeclaredKey
 from appliance.errors import Conflict, NotFound
 from appliance.home import Home
 from appliance.key_rules import check_key_name, digest_of
+from appliance.revocations import Revocations
 from appliance.services.ticker import Ticker
 from appliance.store import Store
 from appliance.views import View
 from engine.errors import MoeboxError
+
+log = logging.getLogger(__name__)
 
 NamedScope = Literal["inference", "metrics"]
 Scope = Literal["admin", NamedScope]
@@ -64,6 +68,8 @@ class KeyService:
         self._keys = {row[1]: KeyView(**dict(zip(fields, row[1:], strict=True))) for row in rows}
         self._callers = {digest: Caller(name, scope) for digest, name, scope, *_ in rows if digest}
         self._saved = dict(self._keys)
+        self._revocations = Revocations(home)
+        self._revoke_again()
         self._ticker = Ticker("saving the keys' use", SAVE_SECONDS, self._save)
 
     def close(self) -> None:
@@ -99,12 +105,12 @@ class KeyService:
         return NewKey(**dict(view), key=key)
 
     def revoke(self, name: str) -> None:
-        """The key's next request is refused, and its counts are forgotten."""
+        """The key's streams end, its next request is refused, and its counts are forgotten."""
         if name == ADMIN.name:
             raise Conflict("the admin key cannot be revoked", "replace it, with `moebox keys reset-admin`")
         if (applied := read_applied(self._home)).owns_key(name):
             raise applied.refusal(f"the key {name}")
-        with self._writing:
+        with self._changing():
             if name not in self._keys:
                 raise NotFound(f"there is no key named {name!r:.80}", "`moebox keys` lists them")
             self._delete(name)
@@ -119,7 +125,7 @@ class KeyService:
 
     def declare(self, keys: Sequence[DeclaredKey], revoked: Sequence[str]) -> None:
         """For a config file, which may change what it owns. A key that is replaced keeps its counts."""
-        with self._writing:
+        with self._changing():
             for name in revoked:
                 self._delete(name)
             for key in keys:  # first, as two may change places
@@ -144,6 +150,26 @@ class KeyService:
                     "completion_tokens": key.completion_tokens + completion_tokens,
                 }
                 self._keys[caller.name] = key.model_copy(update=use)
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._writing:
+            before = set(self._callers)
+            try:
+                yield
+            finally:
+                if before != (after := set(self._callers)):
+                    self._revocations.record(revoked=before - after, given_again=after)
+
+    def _revoke_again(self) -> None:
+        """The store may be a backup that was put back."""
+        for digest in self._revocations.digests & self._callers.keys():
+            log.warning("the key %s was revoked, and is taken out of the store again", self._callers[digest].name)
+            self._delete(self._callers[digest].name)
+        try:
+            self._revocations.record()
+        except MoeboxError as error:
+            log.warning("%s", error)
 
     def _put(self, key: KeyView, digest: str) -> None:
         self._store.run(
@@ -176,3 +202,4 @@ class KeyService:
                         *(key.last_used, key.requests, key.prompt_tokens, key.completion_tokens, key.name),
                     )
             self._saved = {key.name: key for key in keys}
+            self._revocations.save()  # if the disk was full
