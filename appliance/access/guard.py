@@ -1,5 +1,6 @@
 """The check that comes before every request, and the headers that go with every response."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
@@ -7,7 +8,8 @@ from flask import Flask, Response, current_app, g, redirect, request, url_for
 from werkzeug.wrappers import Response as AnyResponse
 
 from appliance.access import sites
-from appliance.access.sessions import check_csrf, end_session, keep_sessions, logged_in, start_session
+from appliance.access.sessions import check_csrf, csrf_token, end_session, keep_sessions, logged_in, start_session
+from appliance.access.streams import end_with_access
 from appliance.access.throttle import Throttle
 from appliance.errors import Forbidden, Unauthorized
 from appliance.services import Services
@@ -48,6 +50,7 @@ def protect(app: Flask, services: Services, session_secret: str, public: set[str
     keep_sessions(app, session_secret, services.keys.admin_key, services.logouts)
     app.before_request(_check_request)
     app.after_request(_add_headers)
+    app.after_request(_watch_stream)
 
 
 def register_login(app: Flask, *, page: str, assets: str) -> None:
@@ -94,7 +97,8 @@ def _check_request() -> AnyResponse | None:
     if not is_login and (key := presented_key(request.headers)) is not None:
         # A page that has rebound its name holds no key, so a program with one may use any name for this machine.
         sites.check_cors(settings)
-        g.caller = _check_key(guard, key)
+        g.caller = owner = _check_key(guard, key)
+        g.has_access = lambda: guard.services.keys.identify(key) == owner
         return None
     if not (is_login or logged_in()):
         return _send_to_login(guard.login)
@@ -106,7 +110,20 @@ def _check_request() -> AnyResponse | None:
         else:
             check_csrf()
     g.caller = ADMIN if logged_in() else None
+    if not is_login:
+        g.has_access = _session_check(guard.services)
     return None
+
+
+def _session_check(services: Services) -> Callable[[], bool]:
+    session, admin_key = csrf_token(), services.keys.admin_key()
+    return lambda: session not in services.logouts and services.keys.admin_key() == admin_key
+
+
+def _watch_stream(response: Response) -> Response:
+    if response.is_streamed and response.content_length is None and "has_access" in g:
+        end_with_access(response, g.has_access)
+    return response
 
 
 def _read_login() -> None:

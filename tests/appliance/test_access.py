@@ -1,6 +1,7 @@
 import contextlib
 import html
 import itertools
+import logging
 import re
 import socket
 import time
@@ -342,3 +343,33 @@ def test_the_throttle_remembers_only_so_many_addresses():
     for number in range(MAX_ADDRESSES + 5):
         throttle.attempt(str(number), "wrong", correct=False)
     assert len(throttle._records) == MAX_ADDRESSES
+
+
+@pytest.mark.parametrize(("by", "end"), [("session", "logout"), ("session", "reset"), ("key", "reset")])
+def test_an_open_log_ends_with_its_session_or_key(browser, services, key, monkeypatch, by, end):
+    monkeypatch.setattr("appliance.access.streams.CHECK_SECONDS", 0)
+    with browser.get("/api/v1/logs?follow=true", headers=bearer(key) if by == "key" else {}) as log:
+        pieces = log.iter_encoded()
+        logging.getLogger().error("while it lasts")
+        assert any(b"while it lasts" in piece for piece in itertools.islice(pieces, 5))
+        if end == "logout":
+            browser.post("/logout", headers=csrf(browser))
+        else:
+            services.keys.reset_admin()
+        logging.getLogger().error("afterwards")
+        (last,) = itertools.islice(pieces, 5)
+        assert last.startswith(b"moebox: the key or the session has ended")
+
+
+@pytest.mark.parametrize(
+    ("method", "route", "body", "words"),
+    [
+        ("GET", "/plans/m?context=8", {}, "no parameter 'context'"),
+        ("GET", "/logs?folow=true", {}, "use one of contains"),
+        ("POST", "/models/m/start", {"json": {"context": 8}}, "takes no body"),
+        ("POST", "/models/m/stop", {"data": {"now": "true"}}, "takes no body"),
+        ("POST", "/models/m/stop?now=true", {"json": {}}, "no model named"),
+    ],
+)
+def test_what_a_route_would_ignore_is_refused(client, key, method, route, body, words):
+    assert words in client.open(f"/api/v1{route}", method=method, headers=bearer(key), **body).json["detail"]

@@ -4,11 +4,13 @@ import contextlib
 import json
 from http.client import HTTPConnection
 
+import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from appliance.services.keys import KeyService
 from engine.errors import MoeboxError
+from tests.support import fake_worker
 from tests.support.daemon import call_cli, environment, running_daemon, wait_for
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -56,6 +58,18 @@ def test_a_reset_that_cannot_work_says_why(fake_daemon, tmp_path):
     assert "takes a name" in fake_daemon.call("keys", "add").stderr
     assert "cannot be revoked" in fake_daemon.call("keys", "revoke", "admin").stderr
     assert "no key named '..'" in fake_daemon.call("keys", "revoke", "..").stderr
+
+
+@pytest.mark.slow
+def test_a_revoked_keys_stream_ends_with_an_error(tmp_path, gguf_file):
+    with running_daemon(tmp_path, moebox=fake_worker.MOEBOX, **fake_worker.IMPORT_PATH) as daemon:
+        daemon.call("pull", gguf_file, "--name", "hangs")
+        key = daemon.call("keys", "add", "laptop").stdout.strip()
+        with openai.OpenAI(base_url=f"{daemon.url}/v1", api_key=key, max_retries=0) as sdk:
+            stream = sdk.chat.completions.create(model="hangs", messages=HELLO, stream=True)
+            daemon.call("keys", "revoke", "laptop")
+            with pytest.raises(openai.APIError, match="the key or the session has ended"):
+                next(stream)
 
 
 @pytest.mark.slow

@@ -1,9 +1,9 @@
 """What all routes of the control API share: their prefix, keys, names and refusals."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_type_hints
 
-from flask import Response, request
+from flask import Response, current_app, request
 from flask_openapi.blueprint import APIBlueprint
 from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import to_json
@@ -43,13 +43,20 @@ def subject(name: str) -> APIBlueprint:
         abp_responses={"400": PROBLEM, "default": PROBLEM},
         operation_id_callback=lambda *, name, **_: name,
     )
-    api.before_request(_check_body)
+    api.before_request(_check_request)
     return api
 
 
-def _check_body() -> None:
-    if request.is_json and request.get_data() and request.method != "GET":
-        read_object(request.get_data())
+def _check_request() -> None:
+    """What a route does not read is refused, or a misplaced setting would be ignored in silence."""
+    reads = get_type_hints(current_app.view_functions[request.endpoint or ""])
+    known = reads["query"].model_fields if "query" in reads else {}
+    for name in sorted(request.args.keys() - known):
+        remedy = f"use one of {', '.join(known)}" if known else "leave it out"
+        raise MoeboxError(f"this route has no parameter {name!r:.80}", remedy)
+    body = request.get_data()
+    if (read_object(body) if request.is_json and body else body.strip(b"{} \r\n")) and "body" not in reads:
+        raise MoeboxError("this route takes no body", f"leave it out: {PREFIX}/docs says what each route takes")
 
 
 def answer(view: BaseModel | Sequence[object], status: int = 200) -> Response:
