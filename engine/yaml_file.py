@@ -9,6 +9,7 @@ import difflib
 import functools
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import NoneType, UnionType
@@ -25,12 +26,15 @@ T = TypeVar("T")
 
 MAX_DEPTH = 16
 MAX_VALUES = 100_000  # with every alias written out
-LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-INDENT = re.compile(r"^[ \t]+", re.MULTILINE)
-TABBED, SPACED = (re.compile(rf"^(?=[ \t]*{blank})[ \t]++[^#\s]", re.MULTILINE) for blank in "\t ")
-# What comes along with text that is copied from a web page or a chat.
-PASTED = str.maketrans({"\xa0": " ", "\u3000": "  ", "\u200b": "", "\ufeff": ""})
-FENCE = re.compile(r"^```\w* *$", re.MULTILINE)
+FAST_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+# Neither of these can be part of a value: a code fence, and tabs that begin a line which has no key.
+FILLER = re.compile(r"^(```\w* *$|\t[ \t]*+(?=#|$))", re.MULTILINE)
+# Only without spaces, and without a block of text whose own tabs would change, is it clear what tabs indent.
+NEEDS_SPACES = re.compile(r"^\t*+ ++[^#\s]|\s[|>][\d+-]{0,2}(?: ++#.{0,200}+)?[ \t]*+$", re.MULTILINE)
+# A block of text whose first line begins with a tab. That is YAML, and libyaml refuses it.
+TAB_FIRST = re.compile(r"[|>][+-]?(?: ++#.{0,200}+)?[ \n]++(?<= )\t")
+# Where a space gives a line its place or sets off a value. To YAML, these others are letters.
+WIDE_SPACE = re.compile(r"[ \t]*+(?:-|(?:- ++)?\w++:)?([^\S \t]|[\u200b\u2060\ufeff])")
 NULL, MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
 
@@ -38,16 +42,23 @@ class Open:
     """Marks a schema that has other programs' keys too. Those are skipped, unless they look like a misspelling."""
 
 
-def read_yaml_text(path: Path) -> str:
-    """Bytes that are not Unicode are harmless in a comment, so they are refused later, where they are in a value."""
+def read_text(path: Path, max_bytes: int, remedy: str) -> str:
+    """The text of a file that a user has written."""
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_YAML_CHARS + 1)
+            data = file.read(max_bytes + 1)
+        if len(data) > max_bytes:
+            raise MoeboxError(f"{path} is larger than {format_bytes(max_bytes)}", remedy)
+        return re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
     except OSError as error:
-        raise MoeboxError(f"cannot read {path} ({error.strerror})", "give the path of a YAML file") from error
-    if len(data) > MAX_YAML_CHARS:
-        raise MoeboxError(f"{path} is larger than {format_bytes(MAX_YAML_CHARS)}", "give the path of a YAML file")
-    return data.decode(json.detect_encoding(data), errors="replace")
+        raise MoeboxError(f"cannot read {path} ({error.strerror})", remedy) from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise MoeboxError(f"{path}, line {line}: this is not UTF-8 text", "save the file as UTF-8") from None
+
+
+def read_yaml_text(path: Path) -> str:
+    return read_text(path, MAX_YAML_CHARS, "give the path of a YAML file")
 
 
 class Document(Generic[T]):
@@ -70,25 +81,30 @@ class Document(Generic[T]):
         return MoeboxError(f"{self.source}, line {line}: {cause}", remedy)
 
     def _compose(self, text: str) -> yaml.Node:
-        text = FENCE.sub("", re.sub(r"\r\n?", "\n", text).translate(PASTED))
-        if (tabbed := TABBED.search(text)) and SPACED.search(text):
-            cause = "this is indented with a tab, and the file with spaces too"
-            raise self.error_at(text.count("\n", 0, tabbed.start()) + 1, cause, "indent it with spaces")
-        text = INDENT.sub(lambda indent: " " * len(indent[0].expandtabs(2)), text)
+        text = FILLER.sub("", text)
+        if not NEEDS_SPACES.search(text):
+            text = re.sub(r"(?m)^\t+", lambda tabs: tabs[0].expandtabs(2), text)
         if control := re.search(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", text):
             line = text.count("\n", 0, control.start()) + 1
             raise self.error_at(line, f"{control[0]!a} is not text", "give a YAML file, saved as UTF-8")
+        loader = yaml.SafeLoader if TAB_FIRST.search(text) else FAST_LOADER
+        lines = dict(enumerate(text.splitlines()))  # those within a value are taken out as the parser passes them
         try:
-            self._check_events(text)
-            roots = [root for root in yaml.compose_all(text, LOADER) if root.tag != NULL]
+            self._check_events(yaml.parse(text, loader), lines)
+            self._check_spaces(lines)
+            roots = [root for root in yaml.compose_all(text, loader) if root.tag != NULL]
         except yaml.MarkedYAMLError as error:
+            at = _line(error.problem_mark)
+            self._check_spaces({index: line for index, line in lines.items() if index < at})
             remedy = "line up the keys of one level, and close every quote and bracket"
             if "escape" in str(error.problem):
                 remedy = "between double quotes, write a backslash twice"
+            elif re.match(" *\t", lines.get(at - 1, "")):
+                raise self.error_at(at, "this is indented with a tab", "indent it with spaces") from None
             cause = f"this is not valid YAML ({error.problem}"
             if error.context_mark and error.context:
                 cause += f", {error.context} from line {_line(error.context_mark)}"
-            raise self.error_at(_line(error.problem_mark), f"{cause})", remedy) from None
+            raise self.error_at(at, f"{cause})", remedy) from None
         if not roots:
             raise MoeboxError(f"{self.source} is empty", "check that it was saved, and is not all comments")
         if len(roots) > 1:
@@ -96,15 +112,24 @@ class Document(Generic[T]):
         root: yaml.Node = roots[0]
         return root
 
-    def _check_events(self, text: str) -> None:
+    def _check_events(self, events: Iterable[Any], lines: dict[int, str]) -> None:
         """This comes first because libyaml builds a tree by recursion, with no limit."""
         depth = 0
-        for event in yaml.parse(text, LOADER):
+        for event in events:
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > MAX_DEPTH:
                 raise self.error_at(_line(event.start_mark), f"this nests over {MAX_DEPTH} deep", "flatten it")
             if (tag := getattr(event, "tag", None)) and not re.fullmatch(r"tag:yaml.org,2002:\w+", tag):
                 raise self.error_at(_line(event.start_mark), f"{tag!r:.80} is a YAML tag", "remove it, or quote it")
+            if isinstance(event, yaml.ScalarEvent) and event.style:  # quoted, or a block
+                for index in range(_line(event.start_mark), event.end_mark.line + bool(event.end_mark.column)):
+                    lines.pop(index, None)
+
+    def _check_spaces(self, lines: Mapping[int, str]) -> None:
+        for index, line in lines.items():
+            if found := WIDE_SPACE.match(line):
+                name = f"U+{ord(found[1]):04X} ({unicodedata.name(found[1]).lower()})"
+                raise self.error_at(index + 1, f"{name} stands where a plain space belongs", "type spaces in its place")
 
     def _build(self, node: yaml.Node, kind: Any, name: str, defaults: object = None) -> Any:
         self._spend(node)
@@ -134,14 +159,18 @@ class Document(Generic[T]):
                 field, hint = fields[key]
                 if value.tag != NULL:
                     values[field.name] = self._build(value, hint, key)
-                elif not value.value and hint is not object and field.default is None:
-                    # A list or a block may be empty, but a missing value could widen a rule unseen.
+                elif not value.value and hint is not object and _shape(hint) is yaml.ScalarNode:
+                    # A list or a block may be empty, but a missing value could widen a rule, or keep a default, unseen.
                     raise self._wrong(key_node, f"{key} has no value", "give it one, or remove the key")
             elif not issubclass(kind, Open) or difflib.get_close_matches(key.lower(), fields, cutoff=0.75):
                 raise self._wrong(key_node, f"{key!r:.80} is not a key of {name}", suggestion(key, fields))
-        for key, (field, _) in fields.items():
-            if field.name not in values and field.default is field.default_factory is dataclasses.MISSING:
-                raise self._wrong(node, f"{name} has no {key}", f"add `{key}:` with a value")
+        if missing := [
+            key
+            for key, (field, _) in fields.items()
+            if field.name not in values and field.default is field.default_factory is dataclasses.MISSING
+        ]:
+            keys = ", ".join(f"`{key}:`" for key in missing)
+            raise self._wrong(node, f"{name} has no {' and no '.join(missing)}", f"add {keys} with a value")
         record = kind(**values)
         self._lines[id(record), ""] = _line(node.start_mark)
         self._lines |= {(id(record), key): _line(key_node.start_mark) for key, (key_node, _) in entries.items()}
@@ -171,8 +200,6 @@ class Document(Generic[T]):
     def _scalar(self, node: yaml.Node, kind: Any, name: str) -> Any:
         if not isinstance(node, yaml.ScalarNode):
             raise self._wrong(node, f"{name} is not a single value", "if it is text, put it in quotes")
-        if "\ufffd" in node.value:
-            raise self._wrong(node, f"{name} is not Unicode text", "save the file as UTF-8")
         try:
             return _adapter(kind).validate_python(node.value)
         except ValidationError as error:

@@ -12,7 +12,7 @@ from appliance.config.declaration import ADMIN, Declaration, DeclaredKey, Declar
 from appliance.config.present import Present
 from appliance.library.fetch import in_place
 from appliance.library.refs import Ref, parse_ref
-from appliance.settings.daemon import parse_setting
+from appliance.settings.daemon import MASK, VARIABLES, parse_setting
 from appliance.settings.policy import Policy, parse_policy
 from appliance.store import StoredModel
 from engine.errors import MoeboxError
@@ -26,6 +26,7 @@ Part = TypeVar("Part", Settings, Policy)
 @dataclass(frozen=True)
 class Changes:
     settings: dict[str, object] = field(default_factory=dict)
+    unowned: list[str] = field(default_factory=list)  # settings that the file names, and whose saved value is not its
     keys: list[DeclaredKey] = field(default_factory=list)
     revoked: list[str] = field(default_factory=list)
     models: list[StoredModel] = field(default_factory=list)  # as each is to be
@@ -78,9 +79,17 @@ def read_local(name: str, ref: Ref) -> StoredModel | None:
 def _compare_settings(declaration: Declaration, present: Present, changes: Changes) -> None:
     dropped = {name: "" for name in present.applied.settings if name not in present.variables}
     for name, text in (dropped | declaration.settings).items():
-        if (value := parse_setting(name, text)) == getattr(present.settings, name):
-            continue
+        now, is_masked = getattr(present.settings, name), isinstance(text, str) and MASK in text
+        if (is_masked or name in present.variables) and name not in present.applied.settings:
+            changes.unowned.append(name)
         with declaration.at("daemon", name):
+            if is_masked:
+                if now and text in (MASK, getattr(present.settings.masked(), name)):
+                    continue
+                cause = f"the variable {VARIABLES[name].name} is empty or not set, and the daemon has no such {name}"
+                raise MoeboxError(cause, "put the secret in it, or take this line out")
+            if (value := parse_setting(name, text)) == now:
+                continue
             if variable := present.variables.get(name):
                 raise MoeboxError(f"{variable} gives the daemon another {name}", "remove one of the two")
         changes.settings[name] = value

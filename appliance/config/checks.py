@@ -7,7 +7,7 @@ from appliance.config.declaration import ADMIN, Declaration, DeclaredKey
 from appliance.key_rules import check_key_name
 from appliance.library.names import check_name
 from appliance.library.refs import parse_ref
-from appliance.settings.daemon import parse_setting
+from appliance.settings.daemon import MASK, parse_setting
 from appliance.settings.policy import Policy, parse_policy
 from appliance.settings.templates import check_template
 from engine.errors import MoeboxError
@@ -21,7 +21,7 @@ def check_declaration(declaration: Declaration) -> None:
         with declaration.at("daemon", name):
             if isinstance(value, str) and (found := re.fullmatch(r"\$\{?([A-Z_][A-Z0-9_]*)\}?", value)):
                 raise MoeboxError(f"{value} is not expanded", f"write {{env: {found[1]}}}")
-            parse_setting(name, value)
+            parse_setting(name, "" if value == MASK else value)
     holders: dict[str, str] = {}
     for key in declaration.keys:
         with declaration.at("key", key.name):

@@ -63,7 +63,9 @@ class Origin(Declared):
 class Declaration(Declared):
     file: str = Field(default="the config file", min_length=1, max_length=4096, description="What to call it.")
     launch: Launch = Launch()
-    settings: dict[str, str | tuple[str, ...]] = Field(default={}, repr=False, description="The daemon's own.")
+    settings: dict[str, str | tuple[str, ...]] = Field(
+        default={}, repr=False, description="The daemon's own. A masked secret stays as it is."
+    )
     keys: tuple[DeclaredKey, ...] = Field(default=(), max_length=MAX_ENTRIES)
     models: tuple[DeclaredModel, ...] = Field(default=(), max_length=MAX_ENTRIES)
     lines: dict[str, int] = Field(

@@ -5,14 +5,13 @@ from typing import Any
 
 import yaml
 
-from appliance.config.declaration import ADMIN, DeclaredKey
+from appliance.config.declaration import ADMIN, DeclaredKey, DeclaredModel
 from appliance.config.present import Present
 from appliance.settings.daemon import VARIABLES
 from appliance.store import StoredModel
-from engine.yaml_file import FENCE, PASTED
 
-# What the reader would tidy away, as the marks of a file that was pasted, unless it is written as an escape.
-_INVISIBLE = re.compile(f"[{''.join(map(chr, PASTED))}]")
+# YAML takes these for line breaks, unless they are written as escapes.
+_BREAKS = re.compile("[\x85\u2028\u2029]")
 
 
 class _Dumper(yaml.SafeDumper):
@@ -20,10 +19,8 @@ class _Dumper(yaml.SafeDumper):
         super().increase_indent(flow, False)
 
     def represent_text(self, text: str) -> yaml.Node:
-        is_fragile = "\t" in text or _INVISIBLE.search(text) or FENCE.search(text)
-        return self.represent_scalar(
-            "tag:yaml.org,2002:str", text, '"' if is_fragile else "|" if "\n" in text else None
-        )
+        style = '"' if _BREAKS.search(text) else "|" if "\n" in text else None
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
@@ -43,13 +40,21 @@ def export(present: Present) -> str:
         # A key that someone chose may be short, and so could be found from its hash.
         if (origin := origins.get(f"key {name}")) or name != ADMIN
     ]
-    sections = {"daemon": daemon, "keys": keys, "models": list(map(_model, present.models.values()))}
-    text = yaml.dump(sections, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 30)
-    return _INVISIBLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+    awaited = [model for model in present.applied.models if model.name in present.applied.awaited]
+    models = [
+        *map(_model, present.models.values()),
+        *(_awaited(each) for each in awaited if each.name not in present.models),
+    ]
+    sections = {"daemon": daemon, "keys": keys, "models": models}
+    return yaml.dump(sections, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 30)
 
 
 def _key(key: DeclaredKey, source: dict[str, Any]) -> dict[str, Any]:
     return {"name": key.name, "scope": key.scope} | source
+
+
+def _awaited(model: DeclaredModel) -> dict[str, Any]:
+    return model.model_dump(exclude_defaults=True)
 
 
 def _model(model: StoredModel) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from appliance.config.declaration import ADMIN, MAX_ENTRIES, Declaration, Declar
 from appliance.config.schema import ConfigFile, KeyEntry, ModelEntry, Secret, given
 from appliance.library.names import default_name
 from appliance.library.refs import Ref, full_path, parse_ref
-from appliance.settings.daemon import VARIABLES
+from appliance.settings.daemon import MASK, VARIABLES
 from appliance.settings.files import FROM_FILE, read_text
 from appliance.settings.policy import parse_policy
 from engine.errors import MoeboxError
@@ -21,6 +21,7 @@ from engine.settings import Settings, parse_settings
 from engine.yaml_file import Document, read_yaml_text
 
 VARIABLE = re.compile(r"[A-Za-z_]\w{0,127}", re.ASCII)
+CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 RELATIVE = re.compile(r"[.~].*|(?![\w.-]+\.(co|com|cn|ai)/)[^:]+\.gguf", re.IGNORECASE)  # not a hub's page
 
 
@@ -65,18 +66,24 @@ class Reader:
         return Launch(**{name: getattr(self.config.daemon, name) for name in Launch.model_fields})
 
     def path(self, text: str) -> Path:
+        if CONTROL.search(text):
+            raise MoeboxError(f"the path {text!r:.200} holds a control character", "remove it, or rename the file")
         return full_path(os.path.join(self._path.parent, os.path.expanduser(text)))  # noqa: PTH111, PTH118 (never raise)
 
     def source(self, entry: ModelEntry) -> Ref:
         """A path is told by its form alone, so that a file means the same wherever it is read."""
-        text = entry.source.strip()
+        text = entry.source.strip(" \n")
         with self._at(entry, "source"):
             return parse_ref(str(self.path(text)) if RELATIVE.fullmatch(text) else text)
 
     def _setting(self, name: str) -> str | tuple[str, ...]:
         value: str | tuple[str, ...] | Secret = getattr(self.config.daemon, name)
         self._lines[f"daemon {name}"] = self._document.line(self.config.daemon, name)
-        return self._secret(value, f"daemon {name}") if isinstance(value, Secret) else value
+        if not isinstance(value, Secret):
+            return value
+        # An export names the setting's own variable in place of a saved secret, and nobody need have set that.
+        is_as_exported = value == Secret(env=VARIABLES[name].name)
+        return self._secret(value, f"daemon {name}", otherwise=MASK if is_as_exported else "")
 
     def _key(self, entry: KeyEntry) -> DeclaredKey:
         name = self._claim("key", entry.name, entry)
@@ -124,7 +131,7 @@ class Reader:
         self._lines[f"{kind} {name}"] = self._document.line(entry)
         return name
 
-    def _secret(self, secret: Secret, place: str) -> str:
+    def _secret(self, secret: Secret, place: str, otherwise: str = "") -> str:
         """No message quotes it, nor what was put where a variable's name belongs."""
         with self._at(secret):
             if (secret.file is None) == (secret.env is None):
@@ -140,9 +147,9 @@ class Reader:
                 text, missing = os.environ.get(secret.env, ""), f"the variable {called} is empty or not set"
             else:
                 raise MoeboxError("env is not a variable's name", "write the name alone, as in `env: LAPTOP_KEY`")
-            if not text.strip():
+            if not (text := text.strip() or otherwise):
                 raise MoeboxError(missing, "put the secret in it")
-        return text.strip()
+        return text
 
     @contextlib.contextmanager
     def _at(self, part: object, key: str = "") -> Iterator[None]:

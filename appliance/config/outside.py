@@ -11,7 +11,7 @@ from appliance.cli.main import USERS_MISTAKE
 from appliance.config.file import VARIABLE, Reader, is_inline
 from appliance.config.schema import Secret, given
 from appliance.settings.files import FROM_FILE
-from engine.errors import MoeboxError, escaped
+from engine.errors import MoeboxError
 
 
 def needs(reader: Reader) -> Iterator[tuple[str, object]]:
@@ -33,7 +33,7 @@ def needs(reader: Reader) -> Iterator[tuple[str, object]]:
 if __name__ == "__main__":
     try:
         for kind, value in needs(Reader(Path(sys.argv[1]))):
-            print(f"{kind}={escaped(str(value))}")
+            print(kind, str(value).replace("\n", r"\n"), sep="=")
     except MoeboxError as error:
         print(f"moebox: {error}", file=sys.stderr)
         sys.exit(USERS_MISTAKE)

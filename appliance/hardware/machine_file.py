@@ -71,6 +71,13 @@ def _mistakes(machine: Machine) -> Iterator[Mistake]:
     for index, gpu in enumerate(machine.gpus):
         if gpu.uuid in (other.uuid for other in machine.gpus[:index]):
             yield gpu, f"two cards have the uuid {gpu.uuid}", "give each its own"
+        if gpu.compute_capability is None:  # without its memory alone, a plan asks for --vram-limit
+            lacks_memory = gpu.memory_mib is None and gpu.free_mib is None
+            missing = "compute_capability" + " and no memory_mib" * lacks_memory
+            remedy = (
+                "add what `nvidia-smi --query-gpu=compute_cap,memory.total --format=csv` prints, or remove the card"
+            )
+            yield gpu, f"the card {gpu.name} has no {missing}", remedy
         if gpu.memory_mib is not None and (gpu.free_mib or 0) > gpu.memory_mib:
             yield gpu, f"free_mib is {gpu.free_mib}, more than the card has", f"write at most {gpu.memory_mib}"
         if (gpu.node or 0) >= len(machine.nodes):

@@ -1,12 +1,13 @@
 """The hardware profiles: those that Moebox ships in profiles/, and the user's in the data folder."""
 
 import functools
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 import profiles
 from appliance.hardware.cpu import FLAGS
@@ -20,6 +21,7 @@ SUFFIXES = (".yaml", ".yml")
 NO_GPU = "none"
 
 Share = Annotated[float, Field(ge=0.001, le=1)]
+NamePart = Annotated[Name, AfterValidator(lambda text: re.sub(r"\s", " ", text))]  # as a driver spells its spaces
 CudaImage = Literal["cuda12", "cuda13"]
 
 
@@ -27,7 +29,7 @@ CudaImage = Literal["cuda12", "cuda13"]
 class CpuMatch:
     arch: Literal["x86_64", "aarch64"] | None = None
     flags: tuple[Literal[FLAGS], ...] = ()  # type: ignore[valid-type]
-    model: Name | None = None  # a part of the CPU's name
+    model: NamePart | None = None  # a part of the CPU's name
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class CpuFile:
 class GpuMatch:
     least_capability: Capability
     most_capability: Capability
-    name: Name | None = None  # a part of the card's name
+    name: NamePart | None = None  # a part of the card's name
 
 
 @dataclass(frozen=True)
@@ -90,27 +92,41 @@ def shipped_profiles() -> ProfileFiles:
 
 def all_profiles(folder: Path) -> ProfileFiles:
     """A file that is named as a shipped one changes the keys that it gives. Any other is a profile of its own."""
-    for stray in _files(folder):
-        raise MoeboxError(f"{stray} is in no folder of profiles", f"move it to {folder}/cpu or {folder}/gpu")
+    misnamed = (each for each in folder.glob("*") if each.name.lower() in ("cpu", "gpu", "cpus", "gpus"))
+    for other in {folder, *misnamed} - {folder / "cpu", folder / "gpu"}:
+        for stray in _files(other):
+            raise MoeboxError(f"{stray} is in no folder of profiles", f"move it to {folder}/cpu or {folder}/gpu")
     return replace(_laid_over(shipped_profiles(), folder), own=(*_files(folder / "cpu"), *_files(folder / "gpu")))
 
 
 def _laid_over(base: ProfileFiles, folder: Path) -> ProfileFiles:
     cpu, gpu, no_gpu = dict(base.cpu), dict(base.gpu), base.no_gpu
     for path in _files(folder / "cpu"):
-        cpu[path.stem] = _read(path, CpuFile, cpu)
+        cpu[path.stem] = _read(path, CpuFile, cpu).value
     for path in _files(folder / "gpu"):
         if path.stem == NO_GPU:
             no_gpu = Document(read_yaml_text(path), str(path), NoGpuFile).value
         else:
-            file = _read(path, GpuFile, gpu)
+            file = _read_gpu(path, gpu)
             gpu[path.stem] = replace(file, cards={**gpu.get(path.stem, file).cards, **file.cards})
     return ProfileFiles(_ranked(cpu), _ranked(gpu), no_gpu)
 
 
-def _read(path: Path, kind: type[File], known: Mapping[str, File]) -> File:
+def _read_gpu(path: Path, known: Mapping[str, GpuFile]) -> GpuFile:
+    document = _read(path, GpuFile, known)
+    file, match = document.value, document.value.match
+    if float(match.least_capability) > float(match.most_capability):
+        raise document.error(match, "least_capability is above most_capability, so no card matches", "swap the two")
+    if not file.images:
+        raise document.error(
+            file, "images is empty, so its cards would be left out", "list cuda12, cuda13 or both", "images"
+        )
+    return file
+
+
+def _read(path: Path, kind: type[File], known: Mapping[str, File]) -> Document[File]:
     try:
-        return Document(read_yaml_text(path), str(path), kind, known.get(path.stem)).value
+        return Document(read_yaml_text(path), str(path), kind, known.get(path.stem))
     except MoeboxError as error:
         if path.stem in known or "the file has no" not in error.cause:
             raise
@@ -130,4 +146,8 @@ def _files(folder: Path) -> list[Path]:
         return []
     except OSError as error:
         raise MoeboxError(f"cannot read {folder} ({error.strerror})", "mend its permissions") from error
-    return [path for path in paths if path.suffix.lower() in SUFFIXES and not path.name.startswith(".")]
+    paths = [path for path in paths if not path.name.startswith(".")]
+    for path in paths:
+        if path.name.lower().endswith(tuple(f"{suffix}.txt" for suffix in SUFFIXES)):  # as Notepad saves it
+            raise MoeboxError(f"{path} is not named as a profile", f"rename it to {path.stem}")
+    return [path for path in paths if path.suffix.lower() in SUFFIXES]

@@ -40,7 +40,10 @@ class Applier:
         self._keys.declare(changes.keys, changes.revoked)
         for model in changes.models:
             self.write_model(model)
-        self.record(Applied(**vars(declaration.without_secrets()), awaited=tuple(changes.awaited)))
+        owned = {name: "" for name in declaration.settings if name not in changes.unowned}
+        self.record(
+            Applied(**vars(declaration.without_secrets()) | {"settings": owned}, awaited=tuple(changes.awaited))
+        )
         for change in changes.summary:
             log.info("%s: %s", declaration.file, change)
 

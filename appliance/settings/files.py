@@ -1,12 +1,9 @@
 """The settings that are given as a file, and whose value is its text."""
 
 import functools
-import json
-import re
 from collections.abc import Callable
 from pathlib import Path
 
-from engine.errors import MoeboxError
 from engine.settings import flag_name
 from engine.units import MIB, format_bytes
 
@@ -15,22 +12,14 @@ MAX_TEXT_BYTES = 16 * MIB
 
 def read_text(path: Path, flag: str) -> str:
     """The text of the file that a flag names."""
-    remedy = f"give {flag} a text file, saved as UTF-8"
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_TEXT_BYTES + 1)
-        if len(data) > MAX_TEXT_BYTES:
-            raise MoeboxError(f"{path} is larger than {format_bytes(MAX_TEXT_BYTES)}", f"give {flag} a smaller file")
-        return re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
-    except OSError as error:
-        raise MoeboxError(f"cannot read {path} ({error.strerror})", remedy) from error
-    except UnicodeDecodeError as error:
-        raise MoeboxError(f"{path} is not UTF-8 text", remedy) from error
+    from engine import yaml_file  # few commands are given a file, and all must start at once
+
+    return yaml_file.read_text(path, MAX_TEXT_BYTES, f"give {flag} a text file of up to {format_bytes(MAX_TEXT_BYTES)}")
 
 
 def _read_rules(path: Path) -> str:
     """Checked here too, where a mistake can be given with the file's name."""
-    from engine.planner.rule_file import parse_rules  # few commands are given rules, and all must start at once
+    from engine.planner.rule_file import parse_rules
     from engine.yaml_file import read_yaml_text
 
     text = read_yaml_text(path)

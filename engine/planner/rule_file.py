@@ -16,6 +16,8 @@ MAX_REPEATS = 10_000  # the product of a pattern's counted repeats, which its co
 MAX_COMPILED_CHARS = 1 << 20  # all patterns together, so written out
 
 DEVICE = re.compile(r"cpu|cuda(?::(\d{1,3}))?", re.ASCII)
+# The store holds rules as they were pasted from a web page, and no module, class or device has a blank in its name.
+PASTED = str.maketrans({"\xa0": " ", "\u3000": "  ", "\u200b": "", "\ufeff": ""})
 EXPERT_OPS = ("KExpertsCPU", "KExpertsTorch", "KExpertsMarlin", "KSFTExpertsCPU", "KSFTExpertsTorch")
 
 # The kinds of module that a class stands for, by the end of its name. So one family's rules place another's weights.
@@ -86,7 +88,7 @@ class Rule:
 
 
 def parse_rules(text: str, source: str = "the rule file") -> tuple[Rule, ...]:
-    document = Document(text, source, tuple[Entry, ...])
+    document = Document("\n".join(map(str.rstrip, text.translate(PASTED).splitlines())), source, tuple[Entry, ...])
     if not 0 < len(document.value) <= MAX_RULES:
         raise document.error_at(1, f"there are {len(document.value):,} rules", f"give 1 to {MAX_RULES:,}")
     compiled_chars = 0

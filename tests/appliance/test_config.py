@@ -1,6 +1,7 @@
 """Applying a config file, and exporting one."""
 
 import contextlib
+import random
 import shutil
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from appliance.errors import Conflict
 from appliance.home import Home
 from appliance.services import Services
 from appliance.services import config as config_service
+from appliance.settings.daemon import VARIABLES, DaemonSettings
 from appliance.settings.policy import Policy
 from appliance.store import Store, StoredModel
 from appliance.workers.process import ProcessRuntime
@@ -39,11 +41,11 @@ SECRETS = {"MY_PROXY": "http://me:password@127.0.0.1:9", "MY_ADMIN": "my-admin-k
 
 
 @contextlib.contextmanager
-def opened(home):
+def opened(home, declared=None):
     runtime = ProcessRuntime(home.sockets, module=fake_worker.__name__)
     with (
         contextlib.closing(Store(home.store_file)) as store,
-        contextlib.closing(Services(home, store, runtime)) as all_,
+        contextlib.closing(Services(home, store, runtime, declared=declared)) as all_,
     ):
         yield all_
 
@@ -172,6 +174,58 @@ def test_an_export_makes_another_appliance_the_same(services, read, tmp_path):
         assert other.keys.identify(made).scope == "metrics"
         assert other.models.get("small").settings == settings
         assert other.config.export() == exported
+
+
+@pytest.mark.parametrize("is_variable_set", [False, True])
+def test_an_export_keeps_the_secrets_that_it_leaves_out(home, read, monkeypatch, is_variable_set):
+    secrets = {
+        "hf_token": "hf_saved",
+        "modelscope_token": "ms-saved",
+        "hf_endpoint": "http://me:password@127.0.0.1:9",
+        "hub_proxy": "http://me:password@127.0.0.1:9",
+    }
+    for variable in VARIABLES.values():
+        monkeypatch.delenv(variable.name, raising=False)
+    with opened(home) as services:
+        services.settings.change(secrets)
+        exported = services.config.export()
+    assert "saved" not in exported and "password" not in exported
+    with monkeypatch.context() as patch:
+        for name in secrets if is_variable_set else ():
+            patch.setenv(VARIABLES[name].name, secrets[name])
+        with opened(home, read(exported)) as services:
+            assert services.settings.current == DaemonSettings(**secrets)
+    with opened(home, read("models: []")) as services:  # the lines were taken out again
+        assert services.settings.current == DaemonSettings(**secrets)
+
+
+def test_a_mask_never_takes_a_secrets_place(services, read, monkeypatch):
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    with pytest.raises(MoeboxError, match="line 1: the variable HF_TOKEN is empty or not set"):
+        services.config.apply(read("daemon: {hf_token: {env: HF_TOKEN}}"))
+    before = services.settings.change({"hf_token": "hf_saved", "hub_proxy": "http://me:password@127.0.0.1:9"}).values
+    assert services.config.apply(read(f"daemon: {before.model_dump_json(exclude_defaults=True)}")).changes == ()
+    with pytest.raises(MoeboxError, match="no such hub_proxy"):
+        services.config.apply(read("daemon: {hub_proxy: 'http://********@127.0.0.1:10'}"))
+    assert services.settings.current.hf_token == "hf_saved"
+
+
+def test_an_export_keeps_any_template(services, read):
+    services.config.apply(read())
+    services.config.release()
+    pieces, chance = [*" \t\n\r\x85\xa0\u2028\u3000\u200b\ufeff\ufffd#|-'\"\\", "a:", "```", "\n\n"], random.Random(0)
+    for _ in range(60):
+        parts = [*chance.choices(pieces, k=chance.randrange(6)), "{{ a }}"]
+        services.models.set_settings(
+            "tiny", settings := Settings(chat_template="".join(chance.sample(parts, len(parts))))
+        )
+        assert read(services.config.export()).models[0].settings == settings
+
+
+def test_an_export_keeps_a_model_that_is_still_to_be_pulled(hub, services, read):
+    text = "models: [{source: org/late, start: true, settings: {context: 64}, policy: {aliases: [a]}}]"
+    services.config.apply(read(text))
+    assert read(services.config.export()).models == read(text).models
 
 
 def test_a_pull_that_failed_is_tried_again_and_set_up_by_the_next_daemon(hub, home, read, gguf_file, monkeypatch):

@@ -2,10 +2,13 @@
 
 import hashlib
 import re
+import runpy
+import sys
 from pathlib import Path
 
 import pytest
 
+from appliance.config import outside
 from appliance.config.file import Reader, read_config
 from appliance.config.outside import needs
 from engine.errors import MoeboxError
@@ -95,9 +98,11 @@ def test_a_path_is_told_from_a_repo(file, source, meant):
         ("daemon:\n  hf_token: {env: hf_aToken}", 2, "the variable that env names is empty"),
         (f"keys:\n  - name: a\n    sha256: {SECRET}", 2, "is not a hash"),
         ("keys:\n  - name: a\n    file: absent.key", 3, "cannot read"),
+        ('keys:\n  - name: a\n    file: "a\\tb"', 3, "holds a control character"),
         ("keys:\n  - name: a\n    file: two.key", 2, "on one line"),
         ("keys:\n  - {name: a, env: WEBUI_KEY, scope: admin}", 2, "only the key named admin"),
         ("keys:\n  - {name: a, env: WEBUI_KEY}\n  - {name: b, env: WEBUI_KEY}", 3, "a and b are the same"),
+        ("daemon:\n\thost: |\n\t\ta\n\t\t\tb", 2, "indented with a tab: indent it with spaces"),
         ("models:\n  - name: m", 2, "has no source"),
         ("models:\n  - name: m\n    source: qwen", 3, "does not name a model"),
         ("models:\n  - name: my model\n    source: org/m", 2, "cannot be a model's name"),
@@ -117,3 +122,45 @@ def test_a_mistake_gets_its_line_and_quotes_no_secret(file, text, line, words):
         read_config(file)
     said = str(raised.value)
     assert said.startswith(f"{file}, line {line}: ") and words in said and SECRET not in said
+
+
+ODD = ["\u3000", "\xa0", "\u200b", "\ufeff", "\ufffd"]
+
+
+@pytest.mark.parametrize("odd", [*ODD, "\t"], ids=ascii)
+@pytest.mark.parametrize("template", ["{0}{{{{ a }}}}\n", "{{{{ a }}}}{0}b\n{0}c\n\n {0}\nkey:{0}d\n```\n"])
+def test_a_template_is_kept_exactly(file, template, odd):
+    template = template.format(odd)
+    block = "".join(f"        {line}\n" for line in template.split("\n")[:-1])
+    file.write_text(f"{MODEL}    settings:\n      chat_template: |\n{block}    start: true\n", encoding="utf-8")
+    assert read_config(file).models[0].settings.chat_template == template
+
+
+@pytest.mark.parametrize("odd", ODD, ids=ascii)
+def test_a_path_is_kept_exactly_and_so_told_to_the_installer(file, odd, capsys, monkeypatch):
+    (template := file.parent / f"my{odd}chat.jinja").write_text("{{ a }}")
+    text = f"models:\n- name: m\n  source: ./my{odd}models/m.gguf\n  settings: {{chat_template: {template.name}}}"
+    file.write_text(text, encoding="utf-8")
+    (model,), source = read_config(file).models, f"{file.parent}/my{odd}models/m.gguf"
+    assert (model.source, model.settings.chat_template) == (source, "{{ a }}")
+    monkeypatch.setattr(sys, "argv", ["outside", str(file)])
+    runpy.run_path(outside.__file__, run_name="__main__")
+    assert capsys.readouterr().out == f"model={source}\nfile={template}\n"
+
+
+@pytest.mark.parametrize("odd", ODD[:4], ids=ascii)
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("daemon:\n_port: 1", 2),
+        ("daemon:\n  port: 1\n  _host: a", 3),
+        ("daemon:\n  host: a\n   _port", 3),
+        ("daemon:\n  port:_1", 2),
+        ("models:\n-_source: org/m", 2),
+        (MODEL + "    settings:\n      chat_template: |\n        _{{ a }}\n_       {{ b }}\n", 7),
+    ],
+)
+def test_a_wide_space_in_the_indentation_is_named(file, text, line, odd):
+    file.write_text(re.sub("_(?!template)", odd, text), encoding="utf-8")
+    with pytest.raises(MoeboxError, match=rf"line {line}: U\+{ord(odd):04X} .* type spaces in its place"):
+        read_config(file)

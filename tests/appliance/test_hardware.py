@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pynvml
@@ -280,6 +281,7 @@ def test_cards_are_listed_with_none_for_what_the_driver_refuses(detect, tmp_path
     reasons = " ".join(choose_profile(machine).reasons)
     assert "RTX 4090: the ada profile" in reasons
     assert "GPU 1 is not listed" in reasons
+    machine = replace(machine, gpus=(machine.gpus[0], Gpu("NVIDIA GB10", "GPU-b", "12.1")))
     (tmp_path / "machine.yaml").write_text(machine_to_yaml(machine))
     assert read_machine(tmp_path / "machine.yaml") == machine
 

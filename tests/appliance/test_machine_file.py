@@ -47,10 +47,11 @@ SAVED = {
     "cr": TEXT.replace("\n", "\r"),
     "utf-16": TEXT.encode("utf-16"),
     "utf-16 with no bom": TEXT.encode("utf-16-be"),
-    "a comment in gbk": f"# 我的机器\n{TEXT}".encode("gbk"),
     "uneven indents": re.sub(r"\n  (?=[a-z])", "\n     ", TEXT).replace("  - {", "- {"),
     "tabs": TEXT.replace("  ", "\t"),
-    "pasted": "```yaml\n" + TEXT.replace(" ", "\xa0") + "```\n",
+    "stray tabs": TEXT.replace("nodes:", "\t\n\t# a note\nnodes:"),
+    "fenced": f"```yaml\n{TEXT}```\n",
+    "tabs after values": TEXT.replace(": ", ":\t").replace("\n", "\t\n"),
     "markers and empty keys": f"---\n{TEXT}limits:\n---\n",
     "merges": TEXT.replace("  sockets: 1", "  <<: {sockets: 1, model: other}"),
     "other spellings": TEXT.replace("x86_64", "AMD64").replace("avx2", "AVX2").replace("65536", '"65_536"'),
@@ -97,6 +98,9 @@ def test_flags_may_be_pasted_from_cpuinfo(read):
         ("cores: 4", "cores: 0", "no node has any cores"),
         ("60000", "70000", "line 7: available_mib is 70000"),
         ("24564", "24564\n    free_mib: 30000", "free_mib is 30000"),
+        ("    compute_capability: 8.9\n", "", "line 10: the card RTX 4090 has no compute_capability: add"),
+        ("    compute_capability: 8.9\n    memory_mib: 24564\n", "", "has no compute_capability and no memory_mib"),
+        ("cores: 4, memory_mib: 65536, ", "", "line 7: an item of nodes has no cores and no memory_mib"),
         ("24564", "24564\n    node: 1", "there is no node 1"),
         ("24564", "24564\n  - {name: x, uuid: GPU-a}", "line 14: two cards have the uuid"),
     ],
@@ -112,7 +116,7 @@ REFUSED = {
     "nests over 16 deep": "- " * 100_000,
     "merges over 16 deep": "&a {<<: *a}",
     "over 100,000 values": "<<: [&a {<<: [&b {<<: [&c {}" + ", *c" * 99 + "]}" + ", *b" * 99 + "]}" + ", *a" * 99 + "]",
-    "line 2: model is not Unicode": TEXT.replace("Xeon", "Xéon").encode("latin-1"),
+    "line 2: this is not UTF-8 text: save the file as UTF-8": TEXT.replace("Xeon", "Xéon").encode("latin-1"),
 }
 
 

@@ -100,6 +100,12 @@ def test_the_manuals_profiles_change_one_and_add_another(home):
     assert "my-epyc.yaml" in profile.reasons[-1]
 
 
+def test_a_name_that_was_copied_from_a_web_page_matches(home):
+    match = "match: {least_capability: 8.9, most_capability: 8.9, name: RTX\xa04090}"
+    write(home, "gpu/ada.yaml", match)
+    assert choose_profile(machine("4090"), home).name == "avx2+ada"
+
+
 def test_no_profile_can_ask_for_instructions_that_the_cpu_lacks(home):
     write(home, "cpu/amx.yml", "match: {}")
     profile = choose_profile(machine(), home)
@@ -116,6 +122,12 @@ def test_no_profile_can_ask_for_instructions_that_the_cpu_lacks(home):
         ("cpu/avx2.yaml", "read_efficiency: 80", "less than or equal to 1"),
         ("cpu/avx2.yaml", "match:\n  flags: [avx512vnni]", r"line 2: .* did you mean avx512_vnni\?"),
         ("ada.yaml", "reserve_mib: 1", "move it to"),
+        ("GPUs/ada.yaml", "reserve_mib: 1", "move it to"),
+        ("gpu/ada.yaml.txt", "reserve_mib: 1", "rename it to ada.yaml"),
+        ("gpu/ada.yaml", "rank: 9\nreserve_mib:", "line 2: reserve_mib has no value"),
+        ("gpu/ada.yaml", "rank: 9\nimages: []", "line 2: images is empty"),
+        ("gpu/ada.yaml", "match: {least_capability: 8.9, most_capability: 8.0}", "line 1: least_capability is above"),
+        ("gpu/ada.yaml", "match: {name: RTX}", "match has no least_capability and no most_capability"),
     ],
 )
 def test_a_mistake_in_a_profile_is_named(home, name, text, message):

@@ -159,3 +159,15 @@ def test_a_pattern_that_would_run_for_ever_is_stopped(monkeypatch):
     monkeypatch.setattr(engine_rules, "MATCH_SECONDS", 0.1)
     with pytest.raises(MoeboxError, match="line 1: matching names takes over"):
         placements(text(rule(r"^(.|..?|(.))*(.?.?)*\1\2\3[!?]", "cpu")), graph_of("qwen2_moe"))
+
+
+@pytest.mark.parametrize("indent", ["\t", "\xa0\xa0", "\u3000"])
+def test_rules_that_were_stored_as_they_were_pasted_still_place(indent):
+    typed = "-\n  match: {name: lm_head}\n  replace:\n    kwargs: {generate_device: cpu}\n"
+    pasted = f"```yaml\r\n\t# a note\r\n{typed.replace('  ', indent)}```"
+    assert devices(graph_of("qwen3"), pasted) == devices(graph_of("qwen3"), typed)
+
+
+def test_a_rule_whose_switch_has_no_value_is_refused():
+    with pytest.raises(MoeboxError, match="line 3: recursive has no value"):
+        placements("- match: {name: mlp}\n  replace: {class: default}\n  recursive:", graph_of("qwen3"))
