@@ -9,12 +9,17 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from appliance.disk import DiskFault
+from appliance.errors import Conflict
 from appliance.settings.policy import Policy
 from appliance.store_file import NEWER_STORE, explained, open_store
 from engine.errors import MoeboxError
 from engine.settings import Settings
 
 Choices = TypeVar("Choices", Settings, Policy)
+
+# The column `should_run` has a third value beside 1 and 0. It is false too, so the schema's version stands, and going
+# back to an earlier release needs no backup.
+_HELD = ""
 
 
 @dataclass(frozen=True)
@@ -27,11 +32,19 @@ class StoredModel:
     settings: Settings = field(default_factory=Settings)
     should_run: bool = False
     policy: Policy = field(default_factory=Policy)
+    is_held: bool = False  # its owner stopped it
 
     @property
     def can_be_called(self) -> bool:
         """Whether a request may load it."""
-        return self.should_run or self.policy.on_demand
+        return self.should_run or (self.policy.on_demand and not self.is_held)
+
+    def refusal(self) -> Conflict:
+        """For a request, while it is held."""
+        return Conflict(
+            f"{self.name} was stopped by its owner",
+            f"the owner can run `moebox start {self.name}`, or `moebox unload {self.name}` to let requests load it",
+        )
 
 
 class Store:
@@ -67,6 +80,7 @@ class Store:
                 self._read(Settings, name, text),
                 bool(run),
                 self._read(Policy, name, policy),
+                run == _HELD,
             )
             for name, source, path, size, architecture, text, run, policy in rows
         ]
@@ -102,7 +116,14 @@ class Store:
         self.run("UPDATE models SET policy = ? WHERE name = ?", policy.model_dump_json(exclude_defaults=True), name)
 
     def set_should_run(self, name: str, should_run: bool) -> None:
-        self.run("UPDATE models SET should_run = ? WHERE name = ?", should_run, name)
+        """False stops a model that is set to run, and holds it. Any other stays as it is."""
+        if should_run:
+            self.run("UPDATE models SET should_run = 1 WHERE name = ?", name)
+        else:
+            self.run("UPDATE models SET should_run = ? WHERE name = ? AND should_run = 1", _HELD, name)
+
+    def set_stopped(self, name: str, *, is_held: bool) -> None:
+        self.run("UPDATE models SET should_run = ? WHERE name = ?", _HELD if is_held else 0, name)
 
     def pulls(self) -> dict[str, str]:
         """The source of each unfinished pull, by name."""

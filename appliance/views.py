@@ -66,6 +66,7 @@ class ModelView(Status):
     settings: Settings
     policy: Policy
     should_run: bool = Field(description="It was started, and not by a request, so it is loaded after a reboot.")
+    held: bool = Field(default=False, description="It was stopped, so no request loads it until it is started.")
 
 
 class JobView(View):

@@ -107,7 +107,9 @@ def growing(loaded: Loaded, graph: Graph, folder: Path) -> Iterator[tuple[str, i
 
         def work() -> None:
             prompt = protocol.parse(body).query().prompt
-            if grammar := prepare(prompt, loaded.tokenizer, loaded.dialect, loaded.quoting, 1 << 24).grammar:
+            with loaded.dialects.borrowed() as dialect:
+                grammar = prepare(prompt, loaded.tokenizer, dialect, loaded.quoting, 1 << 24).grammar
+            if grammar:
                 loaded.grammars.lark(grammar)
 
         return work

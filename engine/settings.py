@@ -67,6 +67,9 @@ class Settings(BaseModel):
     speculate: bool | None = Field(
         default=None, description="Draft tokens from the prompt and check several in one step, while that pays."
     )
+    share_cache: bool | None = Field(
+        default=None, description="Let keys reuse each other's cached prompts. One can then confirm what another sent."
+    )
     rules: str | None = Field(
         default=None,
         min_length=1,

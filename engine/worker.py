@@ -10,10 +10,11 @@ import time
 from functools import partial
 from pathlib import Path
 
-from flask import Flask
+from flask import Flask, request
 from pydantic import ValidationError
 
 from engine.errors import MoeboxError
+from engine.server import tenants
 from engine.server.app import create_app
 from engine.server.benchmark import run_benchmark
 from engine.server.listen import bind_path, serving
@@ -50,7 +51,7 @@ def stop_when_stdin_closes() -> None:
 
 def worker_app(service: Service, turns: Turns | None = None) -> Flask:
     """The inference API, and three routes for the daemon alone, which relays only what is under /v1."""
-    app = create_app(service)
+    app = create_app(service, lambda: request.headers.get(tenants.HEADER, "").encode())
 
     @app.get("/status")
     def status() -> dict[str, object]:

@@ -90,6 +90,11 @@ def stop(name: str) -> ResponseReturnValue:
     return stay_on(url_for(".page", name=services().models.stop(name, now="now" in request.form).name))
 
 
+@blueprint.post("/unload/<path:name>")
+def unload(name: str) -> ResponseReturnValue:
+    return stay_on(url_for(".page", name=services().models.unload(name).name))
+
+
 @blueprint.post("/restart/<path:name>")
 def restart(name: str) -> ResponseReturnValue:
     return stay_on(url_for(".page", name=services().models.restart(name).name))

@@ -4,7 +4,7 @@ import io
 import json
 import os
 import sys
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -34,9 +34,10 @@ class Ending:
     prefill_tps: float
     completion_tokens: int
     decode_tps: float
+    warnings: Sequence[str]
 
     def __str__(self) -> str:
-        return (
+        return "".join(f"warning: {warning.translate(_HARMLESS)}\n" for warning in self.warnings) + (
             f"[read {self.prompt_tokens} tokens at {self.prefill_tps:.1f} tokens/s, "
             f"wrote {self.completion_tokens} at {self.decode_tps:.1f} tokens/s"
             f"{', and stopped at the token limit' if self.finish_reason == 'length' else ''}]"
@@ -77,6 +78,8 @@ def _through_daemon(name: str, settings: Settings) -> Iterator[Answer]:
         raise MoeboxError(f"{given[0]} cannot change a model that the daemon runs", remedy)
     client = Client.from_environment()
     model = client.request("GET", model_route(name))  # an unknown name is refused before anything is typed
+    if model["held"]:
+        raise MoeboxError(f"{model['name']} was stopped", f"run `moebox start {model['name']}`")
 
     def answer(messages: Messages) -> Pieces:
         body = {"model": name, "messages": messages, **_sampling(model["settings"])}
@@ -103,7 +106,8 @@ def _read_stream(lines: Iterator[str]) -> Pieces:
             yield Thought(delta["reasoning_content"]) if "reasoning_content" in delta else delta.get("content", "")
         if usage := chunk.get("usage"):
             prefill_tps, decode_tps = chunk["timings"]["prefill_tps"], chunk["timings"]["decode_tps"]
-            yield Ending(reason, usage["prompt_tokens"], prefill_tps, usage["completion_tokens"], decode_tps)
+            warnings = chunk.get("warnings", ())
+            yield Ending(reason, usage["prompt_tokens"], prefill_tps, usage["completion_tokens"], decode_tps, warnings)
     if not reason:
         raise MoeboxError("the reply was cut off", "see `moebox logs`, and try again")
 
@@ -128,9 +132,8 @@ def _by_itself(argument: str, settings: Settings) -> Iterator[Answer]:
                     case Reasoning(text):
                         yield Thought(text)
                     case End(reason, done):
-                        yield Ending(
-                            reason, done.prompt_tokens, done.prefill_tps, done.completion_tokens, done.decode_tps
-                        )
+                        figures = done.prompt_tokens, done.prefill_tps, done.completion_tokens, done.decode_tps
+                        yield Ending(reason, *figures, ())  # the service has logged its warnings to stderr
 
     path = resolve_model(argument)
     *_, plan = plan_here(path, settings)

@@ -8,7 +8,7 @@ import typer
 from appliance.cli.client import Client, route_of
 from appliance.cli.options import AsJson, Name
 from appliance.cli.table import table
-from appliance.cli.waiting import wait_until_ready
+from appliance.cli.waiting import wait, wait_until_ready
 from appliance.settings.policy import Policy, parse_policy
 from engine.errors import MoeboxError
 
@@ -29,6 +29,15 @@ def restart(
     for each in names if name is None else [name]:
         client.request("POST", f"{route_of(each)}/restart")
         wait_until_ready(client, route_of(each))
+
+
+def unload(name: Name) -> None:
+    """Free a model's memory, and let the next request load it, even after `moebox stop`. It is no longer set to run."""
+    client = Client.from_environment()
+    client.request("POST", f"{route_of(name)}/unload")
+    model = wait(client, route_of(name), ("stopping",))
+    remedy = "" if model["policy"]["on_demand"] else " Its policy is not on demand, so no request loads it."
+    print(f"{model['name']} is {model['state']}.{remedy}")
 
 
 def policy(

@@ -84,10 +84,17 @@ class ModelService:
         return self.get(model.name)
 
     def stop(self, name: str, *, now: bool = False) -> ModelView:
-        """Running requests may finish, unless it is to stop `now`."""
+        """Running requests may finish, unless it is to stop `now`. No request loads it again."""
         model = find(self._store, name)
-        self._store.set_should_run(model.name, False)
+        self._store.set_stopped(model.name, is_held=True)
         self._supervisor.dismiss(model.name, now=now)
+        return self.get(model.name)
+
+    def unload(self, name: str) -> ModelView:
+        """As `stop`, but leaves it as a model that was never started, which the next request loads."""
+        model = find(self._store, name)
+        self._store.set_stopped(model.name, is_held=False)
+        self._supervisor.dismiss(model.name)
         return self.get(model.name)
 
     def remove(self, name: str) -> None:
@@ -108,11 +115,11 @@ class ModelService:
         self._logs.delete(model.name)
 
     @contextlib.contextmanager
-    def visit(self, name: str) -> Iterator[tuple[str, Callable[[], str | None]]]:
+    def visit(self, name: str, *, is_admins: bool) -> Iterator[tuple[str, Callable[[], str | None]]]:
         """For the whole of a request. Gives the model's own name, and a call that gives its worker's socket once there
         is one, has it loaded meanwhile, and raises a Conflict if it cannot be, or Unavailable if only not now.
         """
-        with self._supervisor.visit(find(self._store, name).name) as visit:
+        with self._supervisor.visit(find(self._store, name).name, is_admins=is_admins) as visit:
             yield visit.name, partial(self._supervisor.seat, visit)
 
     def _view(self, model: StoredModel) -> ModelView:
@@ -125,5 +132,6 @@ class ModelService:
             settings=model.settings,
             policy=model.policy,
             should_run=model.should_run,
+            held=model.is_held,
             **dict(self._supervisor.status(model.name)),
         )

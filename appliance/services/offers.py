@@ -37,6 +37,8 @@ class OfferService:
         model = find(self._store, name)
         if offer := self._offer(model):
             return offer
+        if model.is_held:
+            raise NotFound(*model.refusal().args)
         raise NotFound(f"a request cannot start {model.name}", f"run `moebox start {model.name}`")
 
     def _offer(self, model: StoredModel) -> Offer | None:

@@ -35,7 +35,7 @@ def _seconds(value: object) -> object:
 class Policy(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    on_demand: bool = Field(default=True, description="A request starts it, if it is stopped.")
+    on_demand: bool = Field(default=True, description="A request loads it, unless you have stopped it.")
     pinned: bool = Field(default=False, description="It is never unloaded to make room for another model.")
     idle_unload: Annotated[Annotated[int, Field(ge=1, le=MAX_IDLE_SECONDS)] | None, BeforeValidator(_seconds)] = Field(
         default=None, description="It is unloaded after so many seconds with no request, and the next one loads it."

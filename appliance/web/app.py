@@ -44,7 +44,7 @@ def create_app(services: Services, session_secret: str) -> Flask:
     for routes in control_api(services):
         app.register_api(routes)
     app.register_blueprint(reference(app))
-    app.register_blueprint(gateway(services))
+    app.register_blueprint(gateway(services, session_secret))
     offer_metrics(app, services)
     app.add_url_rule("/health", "health", lambda: {"status": "ok"})
     return app

@@ -5,7 +5,6 @@ import json
 import math
 import secrets
 import socket
-import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -20,16 +19,20 @@ from pydantic_core import to_json
 from appliance.access import caller
 from appliance.errors import Conflict, NotFound, Unavailable
 from appliance.services import Services
+from appliance.services.keys import ADMIN
 from appliance.services.offers import Offer
 from appliance.web.streams import UNBUFFERED, client_socket, has_left
 from appliance.workers.call import BROKEN, WorkerCall
 from appliance.workers.queries import ask_usage
-from engine.server import usage
+from engine.places import Places
+from engine.server import tenants, usage
 from engine.server.errors import ApiError, error_event
+from engine.server.keys import presented_key
+from engine.server.lanes import Lanes
 from engine.server.limits import read_object
 from engine.server.spec import POSTED_TO
 
-MAX_RELAYS = 384  # for all models together; each holds a thread
+MAX_RELAYS = 384  # of one key, for all models together; each holds a thread
 READ_BYTES = 1 << 16
 END_OF_EVENT = b"\n\n"
 RELAYED_HEADERS = ("Content-Type", "Retry-After")
@@ -49,16 +52,17 @@ class Trip:
     name: str
     path: str
     body: bytes
+    tenant: bytes
     client: socket.socket | None
     seat: Callable[[], str | None]  # gives the worker's socket, once there is one
     count: Callable[[], None]  # notes that it has reached one
     charge: Charge
 
 
-def gateway(services: Services) -> Blueprint:
+def gateway(services: Services, secret: str) -> Blueprint:
     routes = Blueprint("gateway", __name__, url_prefix="/v1")
     started = int(time.time())
-    places = threading.Semaphore(MAX_RELAYS)
+    places, lanes = Places(MAX_RELAYS), Lanes()
 
     def describe(offer: Offer) -> dict[str, object]:
         card = {"id": offer.name, "object": "model", "created": started, "owned_by": "moebox"}
@@ -76,30 +80,39 @@ def gateway(services: Services) -> Blueprint:
 
     @routes.post("/<path:route>")
     def relay(route: str) -> Response:
-        body = request.get_data()
-        fields, owner = _parse(body), caller()
+        owner, client = caller(), client_socket()
+        # Only the admin has a session.
+        tenant = tenants.tenant_of(presented_key(request.headers) or services.keys.admin_key(), secret)
 
         def charge(counts: str | None) -> None:
             if counts:
                 services.keys.record(owner, 0, *map(int, counts.split()))
 
+        def take_places(count: int) -> None:
+            if not places.take(tenant, count):
+                cause = "this key has filled its share of the daemon's requests"
+                raise ApiError(429, "queue_full", cause, "try again in a moment")
+            cleanup.callback(places.give_back, tenant, count)
+
         with contextlib.ExitStack() as cleanup:
-            if not places.acquire(blocking=False):
-                raise ApiError(
-                    429, "queue_full", f"{MAX_RELAYS} requests are already under way", "try again in a moment"
-                )
-            cleanup.callback(places.release)
-            with _refusals():
-                name, seat = cleanup.enter_context(services.models.visit(fields["model"]))
+            take_places(1)  # first, since a body may be slow to come
+            body = request.get_data()
+            if len(body) >= tenants.BYTES_A_PLACE:
+                take_places(len(body) // tenants.BYTES_A_PLACE)
+            with lanes.of(tenant, lambda: bool(client and has_left(client))), _refusals():
+                fields = _parse(body)
+                name, seat = cleanup.enter_context(services.models.visit(fields["model"], is_admins=owner == ADMIN))
                 # No model is loaded, or unloaded, only to refuse it. One that is ready speaks for its own version.
                 if request.path not in POSTED_TO and services.models.get(name).state != "ready":
                     cause = f"there is no route {request.path:.80}"
                     raise ApiError(404, "not_found", cause, f"POST to one of {', '.join(POSTED_TO)}")
-            if fields["model"] != name:
-                body = to_json(fields | {"model": name})  # with no spaces or escapes, so that it stays under the limit
+                if fields["model"] != name:
+                    body = to_json(fields | {"model": name})  # with no spaces or escapes, so it stays under the limit
+                is_stream = fields.get("stream") is True
+                del fields  # they can take a hundred times the body's bytes, and the reply may take minutes
             count = partial(services.keys.record, owner, requests=1)
-            trip = Trip(name, f"/v1/{quote(route)}", body, client_socket(), seat, count, charge)
-            response = _answer(trip, cleanup, is_stream=fields.get("stream") is True)
+            trip = Trip(name, f"/v1/{quote(route)}", body, tenant, client, seat, count, charge)
+            response = _answer(trip, cleanup, is_stream=is_stream)
             if response.is_streamed:
                 response.call_on_close(cleanup.pop_all().close)
             return response
@@ -152,7 +165,7 @@ def _send(trip: Trip, address: str, cleanup: contextlib.ExitStack) -> tuple[HTTP
     call = cleanup.enter_context(contextlib.closing(WorkerCall(client=trip.client)))
     ticket = secrets.token_hex(8)
     try:
-        call.send(address, "POST", f"{trip.path}?{usage.QUERY}={ticket}", trip.body)
+        call.send(address, "POST", f"{trip.path}?{usage.QUERY}={ticket}", trip.body, {tenants.HEADER: trip.tenant})
         trip.count()
         reply = cleanup.enter_context(call.response())
         if reply.headers.get_content_type() == EVENT_STREAM:

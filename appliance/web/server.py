@@ -24,10 +24,12 @@ from gunicorn.workers.gthread import ThreadWorker
 from appliance.web.gateway import MAX_RELAYS
 from appliance.web.problems import PROBLEM_TYPE, Problem
 from engine.errors import MoeboxError
+from engine.places import Places
 from engine.server.errors import ApiError, openai_error
 from engine.server.limits import MAX_HEADERS, MAX_LINE_BYTES, SILENT_CLIENT_SECONDS, address_too_long, headers_too_large
 
-THREADS = MAX_RELAYS + 128  # so that inference can never take those that answer the console and /health
+# So that inference can never take those that answer the console and /health.
+THREADS = Places.in_all(MAX_RELAYS) + 128
 MAX_CONNECTIONS = 1000
 FILES_A_CONNECTION = 4  # its own, a relay's to its worker, and a share of those for logs, the store and downloads
 IN_MEMORY = "/dev/shm"  # gunicorn makes a file to signal its master by, and the disk may be full

@@ -5,6 +5,7 @@ import os
 import select
 import socket
 import stat
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,14 @@ class WorkerCall:
         self._connection = http.client.HTTPConnection("worker")
         self._connection.sock = self._socket
 
-    def send(self, address: str, method: str, path: str, body: bytes | None = None) -> None:
+    def send(
+        self,
+        address: str,
+        method: str,
+        path: str,
+        body: bytes | None = None,
+        headers: Mapping[str, bytes] | None = None,
+    ) -> None:
         # By descriptor, the path may be of any length, and a link in the socket's place leads nowhere.
         descriptor = os.open(address, os.O_PATH | os.O_NOFOLLOW)
         try:
@@ -30,7 +38,7 @@ class WorkerCall:
             self._socket.connect(str(short))
         finally:
             os.close(descriptor)
-        self._connection.request(method, path, body, {"Content-Type": "application/json"})
+        self._connection.request(method, path, body, {"Content-Type": "application/json", **(headers or {})})
 
     def response(self) -> http.client.HTTPResponse:
         """The caller closes this too."""

@@ -141,9 +141,9 @@ class Supervisor:
             self._follow_store(name)
 
     @contextlib.contextmanager
-    def visit(self, name: str) -> Iterator[Visit]:
+    def visit(self, name: str, *, is_admins: bool = True) -> Iterator[Visit]:
         """A request, from its arrival to the end of its reply. A model is not unloaded while it answers one."""
-        visit = Visit(name)
+        visit = Visit(name, is_admins)
         with self._changed:
             self._traffic.add(visit)
         try:
@@ -160,10 +160,14 @@ class Supervisor:
         with self._changed:
             keeper, status = self._keepers.get(name), self.status(name)
             if keeper and status.state == "ready" and visit.arrived <= keeper.closes_at:
-                visit.is_seated = True
-                return keeper.socket
+                if visit.is_admins or (keeper.report and keeper.report.has_tenants):
+                    visit.is_seated = True
+                    return keeper.socket
+                self._replace_for_keys(keeper, status)
             is_wanted = name in self._roster.wanted()
             model = self._roster.models[name] if is_wanted else self._store.model(name)
+            if model and model.is_held:
+                raise model.refusal()
             if self._closed or visit.is_turned_away or not model or not (is_wanted or model.can_be_called):
                 raise Conflict(f"{name} is {status.state}", f"run `moebox start {name}`")
             if keeper and status.failure:
@@ -216,12 +220,24 @@ class Supervisor:
         else:
             keeper.stop(self._patience.stop)
 
+    def _replace_for_keys(self, keeper: Keeper, status: Status) -> None:
+        """Its worker has one cache for everyone, from which a key could learn what others have sent."""
+        if not keeper.report:  # it has only just ended
+            return
+        if not status.outdated:
+            raise Conflict(
+                f"the worker of {keeper.model.name} is too old to keep keys' prompts apart",
+                "build its image from this version of Moebox, and restart the model",
+            )
+        keeper.note("reloading, since its worker is too old to keep keys' prompts apart")
+        self._stop(keeper)
+
     def _adopt(self, survivors: list[Survivor]) -> None:
         models = self._roster.models.values()
         orders, keepers = {order_of(model): model for model in models}, []
         for survivor in survivors:
             model = orders.pop(survivor.order, None)
-            if model and (model.should_run or survivor.was_called):
+            if model and (model.should_run or (survivor.was_called and not model.is_held)):
                 keepers.append(self._keeper(model, survivor))
             else:
                 survivor.worker.remove()  # its clients went with its daemon, so it has nothing to finish

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 @dataclass(eq=False)
 class Visit:
     name: str
+    is_admins: bool = True
     arrived: float = field(default_factory=time.monotonic)
     is_seated: bool = False  # it has been given a worker
     has_waited: bool = False  # for a load, whose failure is then its own

@@ -1,21 +1,22 @@
 """The engine's loop. A step is schedule, run, record."""
 
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Container, Sequence
 
 from engine.backends.step import Backend, Logits
 from engine.errors import MoeboxError
+from engine.places import Places
 from engine.planner.plan import Plan
 from engine.scheduler.drafts import Drafter
 from engine.scheduler.job import Job
 from engine.scheduler.lookup import PromptLookup
+from engine.scheduler.masks import Masks, wait_for_any
 from engine.scheduler.request import ContextError, QueueFullError, Reason, Request
 from engine.scheduler.sampler import NotFiniteError, log_probabilities
 from engine.scheduler.scheduler import STALL_SECONDS, Scheduler
 
-MAX_WAITING = 64  # requests beyond a full batch
+MAX_WAITING = 64  # one tenant's requests beyond a full batch
 
 Ending = Reason | MoeboxError
 
@@ -37,14 +38,15 @@ class Generator:
         self._new_drafter = new_drafter
         self._scheduler = Scheduler(plan, stall_seconds)
         self._arrivals: deque[Job] = deque()
-        self._places = threading.Semaphore(plan.max_batch + MAX_WAITING)
+        self._places = Places(plan.max_batch + MAX_WAITING)
+        self._masks = Masks()
 
     def submit(self, request: Request) -> Job:
         if len(request.prompt) >= self._context:
             raise ContextError(len(request.prompt), self._context)
         job = Job(request, self._context, self._scheduler.checkpoints.new_trail(), self._new_drafter())
-        if not self._places.acquire(blocking=False):
-            raise QueueFullError(MAX_WAITING)
+        if not self._places.take(job.tenant):
+            raise QueueFullError
         self._arrivals.append(job)
         return job
 
@@ -55,7 +57,8 @@ class Generator:
                 self._end(job, "cancelled")
         batch = self._scheduler.schedule()
         if not batch:
-            return False
+            wait_for_any(self._scheduler.running)
+            return bool(self._scheduler.running)
         began = time.perf_counter()
         logits = self._backend.run([segment for _, segment in batch])
         seconds, row, endings = time.perf_counter() - began, 0, []
@@ -82,7 +85,8 @@ class Generator:
     def _jobs(self) -> list[Job]:
         scheduler = self._scheduler
         while self._arrivals:
-            scheduler.add(self._arrivals.popleft())
+            scheduler.add(job := self._arrivals.popleft())
+            self._next_mask(job)
         return [*scheduler.running, *scheduler.waiting]
 
     def _verify(self, job: Job, rows: Logits, drafts: Sequence[int]) -> Ending | None:
@@ -92,12 +96,14 @@ class Generator:
             if (ending := self._extend(job, rows[index])) or job.tokens[-1] != draft:
                 return ending
             job.accepted += 1
+            if not job.is_ready:
+                return None
         return self._extend(job, rows[-1])
 
     def _extend(self, job: Job, logits: Logits) -> Ending | None:
         constraint = job.constraint
         try:
-            token = job.sampler.sample(logits, constraint.allowed() if constraint else None)
+            token = job.sampler.sample(logits, job.mask.result() if job.mask else None)
             ended = token in self._end_tokens
             if constraint and not ended:
                 constraint.accept(token)
@@ -108,13 +114,27 @@ class Generator:
         logprobs = None if job.alternatives is None else log_probabilities(logits, token, job.alternatives)
         if ended or job.listener.hear(token, logprobs):
             return "stop"
-        return "length" if len(job.tokens) == job.limit else None
+        if len(job.tokens) == job.limit:
+            return "length"
+        self._next_mask(job)
+        return None
+
+    def _next_mask(self, job: Job) -> None:
+        """A lone tenant's is waited for, so that the clock has no say in its steps and a seeded reply repeats."""
+        if job.constraint:
+            self._masks.begin(job)
+            while not wait_for_any([job]) and self._is_alone(job.tenant) and not job.listener.gone():
+                pass
+
+    def _is_alone(self, tenant: bytes) -> bool:
+        jobs = [*self._scheduler.running, *self._scheduler.waiting, *self._arrivals.copy()]
+        return all(job.tenant == tenant for job in jobs)
 
     def _end(self, job: Job, ending: Ending) -> None:
         if isinstance(ending, NotFiniteError):
             self._scheduler.distrust(job)
         self._scheduler.remove(job)
-        self._places.release()
+        self._places.give_back(job.tenant)
         if isinstance(ending, MoeboxError):
             job.end("failed", ending)
         else:

@@ -1,31 +1,42 @@
 """A request's progress."""
 
 import time
+from concurrent.futures import Future
+
+import numpy as np
+from numpy.typing import NDArray
 
 from engine.errors import MoeboxError
 from engine.scheduler.checkpoints import Trail
 from engine.scheduler.drafts import Drafter
-from engine.scheduler.prefixes import Lease
+from engine.scheduler.prefixes import Lease, root_key
 from engine.scheduler.request import Outcome, Reason, Request
 from engine.scheduler.sampler import Sampler
+
+Mask = NDArray[np.uint8] | None
 
 
 class Job:
     def __init__(self, request: Request, context: int, trail: Trail, drafter: Drafter) -> None:
+        self.tenant = request.tenant
         self.listener = request.listener
         self.alternatives = request.logprobs
         self.constraint = request.constraint
+        self.mask: Future[Mask] | None = None  # what the constraint allows next
         self.sampler = Sampler(request.sampling, request.prompt)
         self.tokens = list(request.prompt)  # the prompt, then the reply
         self.prompt_tokens = len(self.tokens)
         self.limit = min(context, self.prompt_tokens + (request.max_tokens or context))
-        self.lease = Lease()
+        self.lease = Lease(root=root_key(request.salt))
         self.trail = trail
         self.drafter = drafter
         self.seeded = request.sampling.seed is not None
         self.cached = 0  # how many of the tokens are in the cache
         self.reused = self.prompt_tokens  # how many it has never had to compute, once it has started
         self.overtaken = 0  # by later jobs, while it waited for pages
+        self.furthest = 0  # the most that `cached` has been before a pre-emption
+        self.turn_ends = 0  # when `cached` reaches this
+        self.led_at = 0  # the last step in which its prompt was read first
         self.drafted = self.accepted = 0  # guessed tokens that were checked, and those that were right
         self.outcome: Outcome | None = None
         self.submitted_at = time.perf_counter()
@@ -35,6 +46,14 @@ class Job:
     @property
     def reply(self) -> list[int]:
         return self.tokens[self.prompt_tokens :]
+
+    @property
+    def is_ready(self) -> bool:
+        return self.mask is None or self.mask.done()
+
+    @property
+    def has_had_its_turn(self) -> bool:
+        return self.cached >= self.turn_ends
 
     def end(self, reason: Reason, error: MoeboxError | None = None) -> None:
         now = time.perf_counter()

@@ -1,25 +1,40 @@
 """The prefix index: a tree of the full pages that are in the cache, so that a later sequence can start from them.
 
-A block is found by its tokens themselves, under the block before it, so no two prefixes can be taken for each other.
+A block's key is a digest of its parent's key and its tokens, starting from the sequence's salt. So sequences with
+different salts share nothing, and neither can learn what the other has sent.
 """
 
+import hashlib
+from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from engine.scheduler.pages import PagePool
 
-Tokens = tuple[int, ...]
+KEY_BYTES = 32
+
+
+def root_key(salt: bytes) -> bytes:
+    """The parent of a first page. It is personalised, so that no salt can stand for a page."""
+    return hashlib.blake2b(salt, digest_size=KEY_BYTES, person=b"salt").digest()
+
+
+def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
+    return hashlib.blake2b(parent + array("q", tokens).tobytes(), digest_size=KEY_BYTES, person=b"page").digest()
+
+
+UNSALTED = root_key(b"")
 
 
 @dataclass(eq=False, slots=True)
 class Block:
     """A page's worth of tokens. Its page is never written again."""
 
-    tokens: Tokens
+    key: bytes
     page: int  # in the cache group that forgets nothing
-    siblings: dict[Tokens, "Block"]  # the children of the block before it
-    children: dict[Tokens, "Block"] = field(default_factory=dict)
+    siblings: dict[bytes, "Block"]  # the children of the block before it
+    children: dict[bytes, "Block"] = field(default_factory=dict)
     users: int = 0
 
 
@@ -29,6 +44,7 @@ class Lease:
 
     table: list[int] = field(default_factory=list)
     blocks: list[Block] = field(default_factory=list)
+    root: bytes = UNSALTED
 
     @property
     def own(self) -> list[int]:
@@ -40,7 +56,7 @@ class PrefixIndex:
         self._pages = pages
         self._on_forget = on_forget
         self._page_tokens = page_tokens
-        self._roots: dict[Tokens, Block] = {}
+        self._roots: dict[bytes, Block] = {}
         # Blocks without users, the least recently used first. Whoever uses a block uses all those before it, and
         # lets go of the last first, so the first here never has children.
         self._idle: OrderedDict[Block, None] = OrderedDict()
@@ -49,11 +65,12 @@ class PrefixIndex:
     def idle(self) -> int:
         return len(self._idle)
 
-    def match(self, tokens: Sequence[int]) -> list[Block]:
+    def match(self, tokens: Sequence[int], root: bytes = UNSALTED) -> list[Block]:
         """The longest prefix of `tokens` that is here. The last token is left out, since its logits are needed."""
-        blocks, level = [], self._roots
+        blocks, level, key = [], self._roots, root
         for index in range((len(tokens) - 1) // self._page_tokens):
-            if (block := level.get(self._tokens_of(tokens, index))) is None:
+            key = self._key_of(key, tokens, index)
+            if (block := level.get(key)) is None:
                 break
             blocks.append(block)
             level = block.children
@@ -68,8 +85,8 @@ class PrefixIndex:
     def publish(self, lease: Lease, tokens: Sequence[int], cached: int) -> None:
         """Takes over the lease's own pages that are full. One that is here already is swapped for its twin."""
         for index in range(len(lease.blocks), cached // self._page_tokens):
-            level = lease.blocks[-1].children if index else self._roots
-            key, page = self._tokens_of(tokens, index), lease.table[index]
+            level, parent = (lease.blocks[-1].children, lease.blocks[-1].key) if index else (self._roots, lease.root)
+            key, page = self._key_of(parent, tokens, index), lease.table[index]
             if twin := level.get(key):
                 self._pages.give_back([page])
                 lease.table[index] = twin.page
@@ -93,7 +110,7 @@ class PrefixIndex:
 
     def forget(self, first: Block) -> None:
         """Frees a block that has no users, and all that follow it."""
-        del first.siblings[first.tokens]
+        del first.siblings[first.key]
         for block in _tree([first]):
             del self._idle[block]
             self._pages.give_back([block.page])
@@ -110,8 +127,8 @@ class PrefixIndex:
             raise AssertionError("the prefix index has lost track of its idle blocks")
         self._pages.audit([*(block.page for block in blocks), *(page for lease in leases for page in lease.own)])
 
-    def _tokens_of(self, tokens: Sequence[int], index: int) -> Tokens:
-        return tuple(tokens[index * self._page_tokens : (index + 1) * self._page_tokens])
+    def _key_of(self, parent: bytes, tokens: Sequence[int], index: int) -> bytes:
+        return page_key(parent, tokens[index * self._page_tokens : (index + 1) * self._page_tokens])
 
     def _use(self, lease: Lease, block: Block) -> None:
         self._idle.pop(block, None)

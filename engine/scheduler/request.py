@@ -53,6 +53,8 @@ class Request:
     listener: Listener = field(default_factory=Listener)
     logprobs: int | None = None  # how many alternatives to report beside each token; None reports nothing
     constraint: Constraint | None = None  # has state, so each request needs its own
+    tenant: bytes = b""  # tenants share the queue and the batch fairly
+    salt: bytes = b""  # only requests with the same one share cached pages
 
 
 class ContextError(MoeboxError):
@@ -65,5 +67,5 @@ class ContextError(MoeboxError):
 
 
 class QueueFullError(MoeboxError):
-    def __init__(self, waiting: int) -> None:
-        super().__init__(f"{waiting} requests are already waiting for this model", "try again in a moment")
+    def __init__(self) -> None:
+        super().__init__("this key has filled its share of the model's queue", "try again in a moment")

@@ -7,13 +7,13 @@ from engine.backends.step import Segment
 from engine.planner.plan import Plan
 from engine.scheduler.checkpoints import Checkpoints
 from engine.scheduler.drafts import DraftCost, worth_checking
+from engine.scheduler.fairness import TURN_TOKENS, first_to_go, holds_up, in_turn, page_victim, seat_victim
 from engine.scheduler.job import Job
 from engine.scheduler.pages import PagePool
 from engine.scheduler.prefixes import PrefixIndex
 
 STALL_SECONDS = 0.3  # how long prompts may make a step last, when a reply is waiting for it
 LEAST_SHARE = 32  # tokens of prompts in such a step, however slow it is: fewer would hardly share an expert's read
-MAX_OVERTAKEN = 16  # later jobs that may start before one that waits for pages
 
 Batch = list[tuple[Job, Segment]]
 
@@ -26,32 +26,36 @@ class Scheduler:
         self._stall_seconds = stall_seconds
         self._draft_tokens, self._draft_cost = plan.draft_tokens, DraftCost(plan.draft_cost)
         self._max_outputs = min(plan.max_outputs, plan.chunk_size)
-        self._pages = PagePool(plan.cache_pages[0])
+        self._pool_size = plan.cache_pages[0]
+        self._pages = PagePool(self._pool_size)
         self.checkpoints = Checkpoints(plan)
         self._prefixes = PrefixIndex(self._pages, plan.page_tokens, self.checkpoints.drop)
         self.waiting: deque[Job] = deque()  # these hold no pages
         self.running: list[Job] = []  # in the order of their admission
+        self._rotation: dict[bytes, None] = {}  # the tenants that have jobs, the longest unserved first
         self._may_admit = False  # something has happened that could let a waiting job in
         self._oldest_is_due = False
+        self._prompt_steps = 0
         self._prefill_tps = 1.0  # in the last step that read a prompt
 
     def add(self, job: Job) -> None:
         self.waiting.append(job)
+        self._rotation.setdefault(job.tenant)
         self._may_admit = True
 
     def schedule(self) -> Batch:
-        for job in self.running:  # pre-emption only ever shortens this list from its end
-            while job.cached == len(job.lease.table) * self._page_tokens and not self._reserve(job):
-                # The oldest job always ends, since a pool holds a whole context.
-                if self._preempt(self.running[-1]) is job:
-                    break
+        for job in self.running.copy():
+            # Some job always goes on, since a pool holds a whole context. One that is pre-empted has no table.
+            while 0 < len(job.lease.table) * self._page_tokens == job.cached and not self._reserve(job):
+                self._preempt(first_to_go(self.running))
         if self._may_admit:
             self._admit()
-        replying = [job for job in self.running if job.cached + 1 == len(job.tokens)]
-        if len(replying) == len(self.running):
+        ready = [job for job in self.running if job.is_ready]
+        replying = [job for job in ready if job.cached + 1 == len(job.tokens)]
+        if len(replying) == len(ready):
             return self._with_drafts(replying)
         batch = [self._segment(job, job.tokens[-1:], 1) for job in replying]
-        self._add_chunks(batch, [job for job in self.running if job not in replying])
+        self._add_chunks(batch, [job for job in ready if job not in replying])
         return batch
 
     def record(self, batch: Batch, seconds: float) -> None:
@@ -64,6 +68,7 @@ class Scheduler:
             job.reused = min(job.reused, segment.start)
             end = segment.start + len(segment.tokens)
             job.cached = min(end, max(len(job.tokens) - 1, end - segment.outputs + 1))
+            self._may_admit |= segment.start < job.turn_ends <= job.cached
             read += len(segment.tokens) - segment.outputs
             outputs += segment.outputs
             self._prefixes.publish(job.lease, job.tokens, job.cached)
@@ -78,6 +83,9 @@ class Scheduler:
         (self.running if job in self.running else self.waiting).remove(job)
         self._prefixes.release(job.lease)
         self.checkpoints.release(job.trail)
+        del self._rotation[job.tenant]
+        if any(each.tenant == job.tenant for each in (*self.running, *self.waiting)):
+            self._rotation[job.tenant] = None
         self._may_admit = True
 
     def distrust(self, job: Job) -> None:
@@ -97,21 +105,25 @@ class Scheduler:
         self.checkpoints.audit([job.trail for job in self.running])
 
     def _admit(self) -> None:
-        """First come, first served, except that a job which must wait does not hold up one that need not."""
+        """Tenants take turns, and a job which must wait does not hold up one that need not."""
         self._may_admit = False
         blocked: list[Job] = []
-        for job in list(self.waiting):
-            if len(self.running) == self._seats or any(each.overtaken >= MAX_OVERTAKEN for each in blocked):
-                return
-            matched = self._prefixes.match(job.tokens)
+        for job in in_turn(self.waiting, self.running, self._rotation):
+            if len(self.running) == self._seats and not seat_victim(job, self.running):
+                return  # the rest have as many seats as this one's tenant, or more
+            if any(holds_up(each, job, self.running) for each in blocked):
+                continue
+            matched = self._prefixes.match(job.tokens, job.lease.root)
             blocks = self.checkpoints.restorable(matched)
             if self._awaits_a_reader(job, len(blocks) * self._page_tokens):
                 continue
             self._prefixes.attach(job.lease, blocks)
             # The whole prompt's pages are taken at once: prompts that each held a part could block each other.
-            if self._reserve(job):
+            if self._make_room(job):
                 self.checkpoints.resume(job.trail, blocks, len(matched), job.prompt_tokens)
                 job.cached = len(blocks) * self._page_tokens
+                # What it must read again lengthens its turn, so that tenants who swap places mostly do new work.
+                job.turn_ends = job.cached + TURN_TOKENS + 2 * max(0, job.furthest - job.cached)
                 self.waiting.remove(job)
                 self.running.append(job)
                 for each in blocked:
@@ -120,11 +132,23 @@ class Scheduler:
                 self._prefixes.release(job.lease)
                 blocked.append(job)
 
+    def _make_room(self, job: Job) -> bool:
+        """Gives a job its pages and a seat, from tenants that have more than their share if it must."""
+        while not self._reserve(job):
+            needed = -(-len(job.tokens) // self._page_tokens)
+            if not (victim := page_victim(job, needed, self.running, self._pool_size)):
+                return False
+            self._preempt(victim)
+        if len(self.running) == self._seats and (victim := seat_victim(job, self.running)):
+            self._preempt(victim)
+        return True
+
     def _awaits_a_reader(self, job: Job, start: int) -> bool:
         """Whether a running job is about to compute this job's next pages, so that one prefill can serve both."""
         size, last = self._page_tokens, self.checkpoints.last_shareable(len(job.tokens))
         for other in self.running:
-            if other.cached + 1 < len(other.tokens) and other.tokens[:start] == job.tokens[:start]:
+            is_reading = other.lease.root == job.lease.root and other.cached + 1 < len(other.tokens)
+            if is_reading and other.tokens[:start] == job.tokens[:start]:
                 fork = start
                 while fork < last and other.tokens[fork : fork + size] == job.tokens[fork : fork + size]:
                     fork += size
@@ -143,18 +167,22 @@ class Scheduler:
         job.lease.table += self._pages.take(missing)
         return True
 
-    def _preempt(self, job: Job) -> Job:
+    def _preempt(self, job: Job) -> None:
         """Sends a job back to wait. It will resume from whatever the prefix index still has by then."""
         self.remove(job)
-        job.cached = 0
+        job.furthest, job.cached = max(job.furthest, job.cached), 0
         self.waiting.appendleft(job)
-        return job
+        self._rotation.setdefault(job.tenant)
 
     def _add_chunks(self, batch: Batch, reading: list[Job]) -> None:
-        """The prompt nearest its end goes first, but never twice in a row ahead of the oldest: neither can starve."""
-        oldest = reading[0]
+        """The prompt nearest its end goes first, but never twice in a row ahead of the oldest: neither can starve.
+
+        Each tenant has an oldest, and these take turns.
+        """
+        oldest = min({job.tenant: job for job in reversed(reading)}.values(), key=lambda job: job.led_at)
         reading.sort(key=lambda job: 0 if self._oldest_is_due and job is oldest else len(job.tokens) - job.cached)
         self._oldest_is_due = reading[0] is not oldest
+        reading[0].led_at = self._prompt_steps = self._prompt_steps + 1
         self._may_admit = True  # some may be waiting for these very pages
         room = self._chunk_size - len(batch)
         share = int(min(room, max(LEAST_SHARE, self._prefill_tps * self._stall_seconds)))

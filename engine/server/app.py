@@ -2,6 +2,7 @@
 
 import logging
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 from flask import Flask, Response, jsonify, request
@@ -23,10 +24,11 @@ class _DiscreetFlask(Flask):
         log.error("a request met a bug:\n%s%s", "".join(traceback.format_tb(trace)), kind.__name__)
 
 
-def create_app(service: Service) -> Flask:
+def create_app(service: Service, identify: Callable[[], bytes] = bytes) -> Flask:
+    """`identify` gives the tenant of the request at hand. By default there is only one."""
     app = _DiscreetFlask(__name__, static_folder=None)
     app.config["MAX_CONTENT_LENGTH"] = MAX_BODY_BYTES
-    app.register_blueprint(routes(service))
+    app.register_blueprint(routes(service, identify))
     app.register_error_handler(ApiError, _refuse)
     app.register_error_handler(HTTPException, _refuse_http)
 

@@ -18,6 +18,7 @@ import waitress  # type: ignore[import-untyped]
 from flask import Flask
 
 from engine.errors import MoeboxError
+from engine.places import Places
 from engine.scheduler.generator import MAX_WAITING
 from engine.server.heads import MAX_HEAD_BYTES, Channel
 from engine.server.limits import SILENT_CLIENT_SECONDS
@@ -72,7 +73,7 @@ def http_server(app: Flask, listener: socket.socket, max_batch: int) -> Iterator
         map=channels,
         sockets=[listener],
         ident="moebox",
-        threads=max_batch + MAX_WAITING + SPARE_THREADS,
+        threads=Places.in_all(max_batch + MAX_WAITING) + SPARE_THREADS,
         connection_limit=MAX_CONNECTIONS,
         channel_timeout=SILENT_CLIENT_SECONDS,
         cleanup_interval=1,  # how late that may be noticed

@@ -1,5 +1,6 @@
 """From a file and a Plan to everything that serves it."""
 
+from functools import partial
 from pathlib import Path
 
 from engine.backends.choice import load_backend
@@ -19,7 +20,8 @@ def load_model(path: Path, plan: Plan, settings: Settings, progress: Progress) -
     model = open_model(path)
     graph = build_graph(model)
     tokenizer = Tokenizer(model.metadata)
-    template = ChatTemplate(model.metadata, settings.chat_template)
+    new_template = partial(ChatTemplate, model.metadata, settings.chat_template)
+    template = new_template()
     sampling = model_sampling(model.metadata, settings)
     backend = load_backend(model, graph, plan, settings, progress)
-    return Loaded(backend, tokenizer, template, backend.degraded, settings, sampling)
+    return Loaded(backend, tokenizer, template, backend.degraded, settings, sampling, new_template)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 from engine.backends.cuda.device import GpuError, VramTaken
@@ -20,16 +20,19 @@ from engine.scheduler.generator import Generator
 from engine.scheduler.request import ContextError, QueueFullError, Request
 from engine.scheduler.sampler import Sampling
 from engine.server.choice import Choice
+from engine.server.dialects import Dialects
 from engine.server.errors import CONTEXT_EXCEEDED, ApiError
+from engine.server.lanes import Lanes, require_client
 from engine.server.meter import Meter
 from engine.server.prompts import Prepared, prepare, schema_refusals
 from engine.server.query import Prompt, Query
 from engine.server.reply import Reply
 from engine.server.spec import DRAIN_SECONDS, Activity, Fault, WorkerStatus
+from engine.server.tenants import cache_salt
 from engine.server.turns import Turns
 from engine.settings import Settings
-from engine.text.dialect import Dialect, ToolsError
-from engine.text.grammar import Grammars
+from engine.text.dialect import ToolsError
+from engine.text.grammar import Grammar, Grammars
 from engine.text.quoting import Quoting
 from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer
@@ -49,10 +52,11 @@ class Loaded:
     degraded: tuple[str, ...] = ()
     settings: Settings = field(default_factory=Settings)
     sampling: Sampling = field(default_factory=Sampling)  # for what a request leaves out
+    new_template: Callable[[], ChatTemplate] | None = None  # without it, tenants share one sandbox
 
     @cached_property
-    def dialect(self) -> Dialect:
-        return Dialect(self.template, self.settings.reasoning)
+    def dialects(self) -> Dialects:
+        return Dialects(self.template, self.new_template or (lambda: self.template), self.settings.reasoning)
 
     @cached_property
     def grammars(self) -> Grammars:
@@ -63,23 +67,23 @@ class Loaded:
         return Quoting(self.tokenizer, self.template)
 
 
-def _requests(query: Query, prepared: Prepared, loaded: Loaded, reply: Reply) -> Iterator[Request]:
+def _requests(prepared: Prepared, grammar: Grammar | None, loaded: Loaded, reply: Reply) -> Iterator[Request]:
     """One for each choice."""
+    query = reply.query
     sampling, size = replace(loaded.sampling, **query.sampling), loaded.tokenizer.size
     if (token := max(sampling.logit_bias, default=0)) >= size:
         raise ApiError(
             400, "invalid_value", f"logit_bias holds token {token}", f"use tokens below {size}", "logit_bias"
         )
-    with schema_refusals():
-        grammar = loaded.grammars.lark(prepared.grammar) if prepared.grammar else None
     for index in range(query.choices):
+        choice = Choice(index, query, prepared, loaded.tokenizer, reply.send, reply.count, reply.gone)
         yield Request(
             prepared.tokens,
             query.max_tokens or loaded.settings.max_new_tokens,
             sampling if sampling.seed is None else replace(sampling, seed=sampling.seed + index),
-            Choice(index, query, prepared, loaded.tokenizer, reply.send, reply.count, reply.gone),
+            choice,
             query.logprobs,
-            grammar.copy() if grammar else None,
+            choice.within_budget(grammar.copy() if grammar else None),
         )
 
 
@@ -113,13 +117,14 @@ class Service:
         self.name = name
         self.plan = plan
         self.created = int(time.time())
-        self.status = WorkerStatus(state="loading", version=build())
+        self.status = WorkerStatus(state="loading", version=build(), has_tenants=True)
         self._load, self._turns = load, turns
         self._serving: tuple[Loaded, Generator] | None = None
         self._meter: Meter | None = None
         self._failure: MoeboxError | None = None
         self._deadline = math.inf  # finite once it is stopping
         self._door = threading.Lock()  # no request gets in after the deadline is set, when none might run it
+        self._writing, self._compiling = Lanes(), Lanes()  # apart, so that a chat never waits for a schema
         self._work, self._settled, self._ended = threading.Event(), threading.Event(), threading.Event()
 
     def __enter__(self) -> Self:
@@ -157,19 +162,25 @@ class Service:
     def activity(self) -> Activity:
         return self._meter.read() if self._meter else Activity()
 
-    def count_tokens(self, prompt: Prompt) -> int:
-        loaded, _ = self.require_ready()
-        with _refusals():
-            return len(prepare(prompt, loaded.tokenizer, loaded.dialect, loaded.quoting, self.plan.context).tokens)
+    def prepare(self, prompt: Prompt, disconnected: Callable[[], bool], tenant: bytes = b"") -> Prepared:
+        """Renders and tokenises a prompt in its tenant's turn, or raises an ApiError."""
+        with _refusals(), self._writing.of(tenant, disconnected):
+            loaded, _ = self.require_ready()
+            with loaded.dialects.borrowed() as dialect:
+                return prepare(prompt, loaded.tokenizer, dialect, loaded.quoting, self.plan.context)
 
-    def ask(self, query: Query, disconnected: Callable[[], bool]) -> Reply:
+    def ask(self, query: Query, disconnected: Callable[[], bool], tenant: bytes = b"") -> Reply:
         """Queues a request, or raises an ApiError. The caller closes the reply."""
         loaded, _ = self.require_ready()
+        salt = cache_salt(b"" if loaded.settings.share_cache else tenant, query.cache_salt)
         with _refusals(), ExitStack() as undo:
-            prepared = prepare(query.prompt, loaded.tokenizer, loaded.dialect, loaded.quoting, self.plan.context)
+            prepared, grammar = self.prepare(query.prompt, disconnected, tenant), None
+            if prepared.grammar:
+                with self._compiling.of(tenant, disconnected), schema_refusals():
+                    grammar = loaded.grammars.lark(prepared.grammar, salt, partial(require_client, disconnected))
             query = replace(query, warnings=(*query.warnings, *prepared.warnings))
             reply = Reply(query, len(prepared.tokens), disconnected)
-            requests = list(_requests(query, prepared, loaded, reply))
+            requests = [replace(each, tenant=tenant, salt=salt) for each in _requests(prepared, grammar, loaded, reply)]
             undo.callback(reply.cancel)  # the queue may have room for only some of the choices
             self.submit(requests)
             undo.pop_all()
@@ -208,7 +219,7 @@ class Service:
             if self._serving:
                 loaded, generator = self._serving
                 generator.abort(self._failure or _stopping())
-                loaded.template.close()
+                loaded.dialects.close()
             self._ended.set()
 
     def _run_steps(self, generator: Generator, meter: Meter) -> None:

@@ -55,6 +55,7 @@ class WorkerStatus(Frozen):
     degraded: tuple[str, ...] = ()
     version: str
     awaits_cores: bool = False  # it is another worker's turn
+    has_tenants: bool = False  # it keeps each key's cache apart, which a worker of 0.1.0 does not
     activity: Activity | None = None  # once it is ready
 
 

@@ -1,6 +1,6 @@
 """Constrained decoding: llguidance works out which of a model's tokens a grammar allows next."""
 
-import hashlib
+import hmac
 import json
 import re
 import signal
@@ -8,8 +8,9 @@ import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ MAX_GRAMMAR_CHARS = 1 << 22
 MAX_SYMBOLS = 65_000  # llguidance numbers them in 16 bits
 MAX_READINGS = 20_000  # the items of an Earley row; an optional property takes four
 MAX_PATTERN_SECONDS = 5.0  # of CPU time; llguidance's own limits bound the cost of all but patterns
+TRIAL_POLL_SECONDS = 0.05
 _TRIAL = Path(__file__).with_name("grammar_trial.py")
 # llguidance recurses along references and properties, and a usual stack would overflow, which kills the process.
 # This holds the 50,000 parts that it takes, at 6 kB each. Only what is used of it is ever mapped.
@@ -78,7 +80,7 @@ class Grammar:
 
 
 class Grammars:
-    """Compiles grammars for one model, one at a time. The vocabulary is indexed when the first is asked for."""
+    """Compiles grammars for one model, on any thread. The vocabulary is indexed when the first is asked for."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -86,36 +88,51 @@ class Grammars:
         self._indexed: LLTokenizer | None = None
         self._tried: deque[bytes] = deque(maxlen=256)  # digests; an agent sends the same tools on every turn
 
-    def lark(self, text: str) -> Grammar:
-        """llguidance's dialect. A control token is written `<[id]>`; any other special token is just its text."""
+    def lark(self, text: str, salt: bytes = b"", check: Callable[[], None] = lambda: None) -> Grammar:
+        """llguidance's dialect. A control token is written `<[id]>`; any other special token is just its text.
+
+        A grammar is quicker the second time only with the same `salt`. `check` may raise, to give up a slow one.
+        """
         check_size(len(text))
-        with self._lock, ThreadPoolExecutor(1) as thread:
-            if _PATTERN.search(text):
-                self._try(text.encode(errors="replace"))
-            usual = threading.stack_size(_STACK_BYTES)
-            try:
-                compiled = thread.submit(self._compile, text)
-            finally:
-                threading.stack_size(usual)
+        if _PATTERN.search(text):
+            self._try(text.encode(errors="replace"), salt, check)
+        with ThreadPoolExecutor(1) as thread:
+            with self._lock:  # the stack's size is the whole process's
+                self._indexed = self._indexed or _index(self._tokenizer)
+                usual = threading.stack_size(_STACK_BYTES)
+                try:
+                    compiled = thread.submit(_compile, self._indexed, text)
+                finally:
+                    threading.stack_size(usual)
             return compiled.result()
 
-    def _try(self, text: bytes) -> None:
-        if (digest := hashlib.sha256(text).digest()) in self._tried:
+    def _try(self, text: bytes, salt: bytes, check: Callable[[], None]) -> None:
+        if (digest := hmac.digest(salt, text, "sha256")) in self._tried:
             return
         command = [sys.executable, "-P", str(_TRIAL), str(MAX_PATTERN_SECONDS), str(_STACK_BYTES)]
         # What it prints may quote the schema, and Ctrl-C in a terminal is for the parent.
-        status = subprocess.run(command, input=text, stderr=subprocess.DEVNULL, process_group=0, check=False).returncode
-        if status:
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, process_group=0) as trial:
+            assert trial.stdin
+            try:
+                with suppress(BrokenPipeError), trial.stdin:
+                    trial.stdin.write(text)
+                while trial.returncode is None:
+                    check()
+                    with suppress(subprocess.TimeoutExpired):
+                        trial.wait(TRIAL_POLL_SECONDS)
+            finally:
+                trial.kill()
+        if status := trial.returncode:
             slow = f"its patterns take longer than the limit of {MAX_PATTERN_SECONDS:g} seconds to compile"
             problem = slow if status == -signal.SIGPROF else f"compiling its patterns ended with status {status}"
             raise GrammarError(problem, "use fewer or simpler patterns")
         self._tried.append(digest)
 
-    def _compile(self, text: str) -> Grammar:
-        self._indexed = self._indexed or _index(self._tokenizer)
-        grammar = Grammar(LLMatcher(self._indexed, LLMatcher.grammar_from_lark(text), log_level=0, limits=_LIMITS))
-        grammar.allowed()  # a grammar that cannot even begin is refused now, and not after the prefill
-        return grammar
+
+def _compile(tokenizer: LLTokenizer, text: str) -> Grammar:
+    grammar = Grammar(LLMatcher(tokenizer, LLMatcher.grammar_from_lark(text), log_level=0, limits=_LIMITS))
+    grammar.allowed()  # a grammar that cannot even begin is refused now, and not after the prefill
+    return grammar
 
 
 def check_size(characters: int) -> None:

@@ -39,7 +39,7 @@ def pull(http, path, name):
 
 
 def test_each_of_a_workers_routes_may_start_a_model():
-    rules = create_app(SimpleNamespace(name="m", created=0)).url_map.iter_rules()
+    rules = create_app(SimpleNamespace(name="m", created=0, plan=SimpleNamespace(max_batch=1))).url_map.iter_rules()
     assert {rule.rule for rule in rules if "POST" in rule.methods} == set(POSTED_TO)
 
 

@@ -9,12 +9,13 @@ from engine.backends.cpu.backend import CpuBackend
 from engine.backends.reference.backend import ReferenceBackend
 from engine.errors import MoeboxError
 from engine.graph.caches import FULL
+from engine.scheduler.fairness import MAX_OVERTAKEN
 from engine.scheduler.generator import MAX_WAITING, Generator
 from engine.scheduler.pages import PagePool
 from engine.scheduler.prefixes import Lease, PrefixIndex
 from engine.scheduler.request import ContextError, Listener, QueueFullError, Request
 from engine.scheduler.sampler import Sampling
-from engine.scheduler.scheduler import LEAST_SHARE, MAX_OVERTAKEN
+from engine.scheduler.scheduler import LEAST_SHARE
 from tests.support.checksum import (
     FORGETFUL,
     Client,

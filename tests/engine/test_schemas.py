@@ -70,7 +70,7 @@ def test_patterns_that_take_too_long_are_refused_and_quick_ones_are_tried_once(m
     monkeypatch.setattr(grammar, "MAX_PATTERN_SECONDS", 0.1)
     with pytest.raises(MoeboxError, match=r"longer than the limit of 0\.1 seconds"):
         grammars.lark(reply_grammar(Expected(), {}, (), endless))
-    monkeypatch.delattr(subprocess, "run")
+    monkeypatch.delattr(subprocess, "Popen")
     assert grammars.lark(quick).allowed().any()
 
 

@@ -149,7 +149,7 @@ def test_a_cuda_error_is_reported_as_one_and_no_bug_logs_a_prompt(spec):
         "import engine.server.service as v\n"
         "def fault(*_): raise v.GpuError('an illegal address', 'check the card')\n"
         "v.Generator.step = lambda self: self._arrivals and fault()\n"
-        "v.Service.count_tokens = lambda _, prompt: int(repr(prompt))"
+        "import engine.text.dialect as d; d.Dialect.write = lambda _, chat: int(repr(chat))"
     )
     with worker(spec, patched(faults)) as (process, http):
         secret = {"model": "parrot", "messages": [{"role": "user", "content": "confidential"}]}

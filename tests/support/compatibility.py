@@ -50,6 +50,11 @@ def _by_media_type(message):
     return record({media: each.get("schema", {}) for media, each in message.get("content", {}).items()})
 
 
+def _given(default):
+    """An object's default lists every field, and a new one that is null changes nothing."""
+    return {key: value for key, value in default.items() if value is not None} if isinstance(default, dict) else default
+
+
 def _branches(schema, root):
     """The alternatives of a schema, each with one type or none, and no reference."""
     if "$ref" in schema:
@@ -79,7 +84,7 @@ class _Comparison:
         if (pair := (id(old), id(new))) in within:  # a schema that contains itself
             return []
         found = []
-        if self.is_input and "default" in old and old["default"] != new.get("default"):
+        if self.is_input and "default" in old and _given(old["default"]) != _given(new.get("default")):
             found.append(f"{where} has another default")
         olds, news = _branches(old, self.old_root), _branches(new, self.new_root)
         if self.is_input:

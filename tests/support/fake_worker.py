@@ -31,6 +31,7 @@ STATUSES = {
     "short of vram": FAILED | {"fault": "vram_taken", "cause": "2 GiB of VRAM went"},
     "fault": FAILED | {"fault": "cuda", "cause": "an illegal address"},
     "stall": {"activity": {"steps": 7, "running": 1}},
+    "old": {"has_tenants": False},
     "babble": {"state": "of another version"},
 }
 
@@ -44,7 +45,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server = self.server
         server.polls += 1
-        status = {"state": "ready", "version": "fake", "activity": {"seconds": time.monotonic()}}
+        status = {"state": "ready", "version": "fake", "has_tenants": True, "activity": {"seconds": time.monotonic()}}
         if server.name == "slow" and server.polls < SLOW_STEPS:
             status |= {"state": "loading", "loaded_bytes": server.polls, "total_bytes": SLOW_STEPS}
         elif server.name == "compiles" and server.polls < SLOW_STEPS:

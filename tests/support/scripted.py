@@ -88,8 +88,8 @@ def started(*, real=False, guard=None, load=None, **settings):
     )
 
     class Observed(Service):
-        def ask(self, query, check):
-            accepted = super().ask(query, check)
+        def ask(self, query, check, tenant):
+            accepted = super().ask(query, check, tenant)
             disconnected.append(check)
             return accepted
 

@@ -84,8 +84,13 @@ def routes(services: Services) -> APIBlueprint:
 
     @api.post("/models/<name:name>/stop", responses={202: ModelView})
     def stop_model(path: ModelPath, query: StopQuery) -> Response:
-        """Stops a model. Its state goes from stopping to stopped."""
+        """Stops a model until it is started. Its state goes from stopping to stopped."""
         return answer(services.models.stop(path.name, now=query.now), 202)
+
+    @api.post("/models/<name:name>/unload", responses={202: ModelView})
+    def unload_model(path: ModelPath) -> Response:
+        """Stops a model, and lets the next request load it."""
+        return answer(services.models.unload(path.name), 202)
 
     @api.get("/plans/<name:name>", responses={200: PlanView})
     def get_plan(path: ModelPath) -> Response:

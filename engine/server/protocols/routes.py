@@ -1,14 +1,18 @@
 """The routes under /v1."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from flask import Blueprint, Response, abort, request
 
+from engine.places import Places
+from engine.scheduler.generator import MAX_WAITING
+from engine.scheduler.request import QueueFullError
 from engine.server import usage
 from engine.server.errors import ApiError
+from engine.server.lanes import Lanes
 from engine.server.listen import client_disconnected
 from engine.server.protocols.chat import ChatWriter
 from engine.server.protocols.completions import CompletionWriter
@@ -18,6 +22,8 @@ from engine.server.protocols.responses import ResponsesWriter
 from engine.server.protocols.writer import Writer, encode
 from engine.server.reply import Reply
 from engine.server.service import Service
+from engine.server.spec import MAX_BODY_BYTES
+from engine.server.tenants import BYTES_A_PLACE
 from engine.text.replies.pieces import Json
 
 PROTOCOLS: dict[str, type[Writer[Any]]] = {
@@ -28,8 +34,34 @@ PROTOCOLS: dict[str, type[Writer[Any]]] = {
 }
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # the latter is for nginx
 
+Parsed = TypeVar("Parsed")
 
-def routes(service: Service) -> Blueprint:
+
+class _Door:
+    """A request holds a thread from here to its last byte, whether it is being read, compiled or answered."""
+
+    def __init__(self, service: Service, identify: Callable[[], bytes]) -> None:
+        self._identify = identify
+        self._places, self._reading = Places(service.plan.max_batch + MAX_WAITING), Lanes()
+
+    @contextmanager
+    def admitted(self, parse: Callable[[bytes], Parsed]) -> Iterator[tuple[Parsed, Callable[[], bool], bytes]]:
+        """Gives the request's body, the check that its client has left, and its tenant."""
+        tenant, disconnected = self._identify(), client_disconnected(request.environ)
+        count = 1 + min(request.content_length or 0, MAX_BODY_BYTES) // BYTES_A_PLACE
+        if not self._places.take(tenant, count):
+            full = QueueFullError()
+            raise ApiError(429, "queue_full", full.cause, full.remedy)
+        try:
+            with self._reading.of(tenant, disconnected):
+                body = parse(request.get_data(cache=False))
+            yield body, disconnected, tenant
+        finally:
+            self._places.give_back(tenant, count)
+
+
+def routes(service: Service, identify: Callable[[], bytes]) -> Blueprint:
+    door = _Door(service, identify)
     blueprint = Blueprint("protocols", __name__)
     card = {"id": service.name, "object": "model", "created": service.created, "owned_by": "moebox"}
     awaited: dict[str, Reply] = {}  # the whole replies that are under way, by ticket
@@ -45,16 +77,18 @@ def routes(service: Service) -> Blueprint:
 
     @blueprint.post("/v1/messages/count_tokens")
     def count_tokens() -> Json:
-        body = CountBody.parse(request.get_data(cache=False))
-        _require_model(service, body.model)
-        return {"input_tokens": service.count_tokens(body.chat())}
+        with door.admitted(CountBody.parse) as (body, disconnected, tenant):
+            _require_model(service, body.model)
+            prepared = service.prepare(body.chat(), disconnected, tenant)
+            warnings = [*body.warnings(), *prepared.warnings]
+            return {"input_tokens": len(prepared.tokens)} | ({"warnings": warnings} if warnings else {})
 
     @blueprint.get(f"{usage.ROUTE}/<ticket>")
     def used(ticket: str) -> str:
         return _counts((awaited.get(ticket) or abort(404)).generated())
 
     for path, writer in PROTOCOLS.items():
-        blueprint.add_url_rule(path, path, partial(_answer, service, awaited, writer), methods=["POST"])
+        blueprint.add_url_rule(path, path, partial(_answer, service, door, awaited, writer), methods=["POST"])
     return blueprint
 
 
@@ -63,14 +97,21 @@ def _require_model(service: Service, name: str | None) -> None:
         raise ApiError(404, "model_not_found", f"there is no model {name!r:.80}", f"ask for {service.name!r}", "model")
 
 
-def _answer(service: Service, awaited: dict[str, Reply], protocol: type[Writer[Any]]) -> Response:
-    body = protocol.reads.parse(request.get_data(cache=False))
-    _require_model(service, body.model)
-    reply = service.ask(body.query(), client_disconnected(request.environ))
-    writer = protocol(body, reply, service.name)
+def _answer(service: Service, door: _Door, awaited: dict[str, Reply], protocol: type[Writer[Any]]) -> Response:
+    with ExitStack() as cleanup:
+        body, disconnected, tenant = cleanup.enter_context(door.admitted(protocol.reads.parse))
+        _require_model(service, body.model)
+        reply = cleanup.enter_context(closing(service.ask(body.query(), disconnected, tenant)))
+        response = _response(reply, protocol(body, reply, service.name), awaited)
+        if response.is_streamed:
+            response.call_on_close(cleanup.pop_all().close)
+        return response
+
+
+def _response(reply: Reply, writer: Writer[Any], awaited: dict[str, Reply]) -> Response:
     is_metered = usage.QUERY in request.args
     if not reply.query.stream:
-        with closing(reply), ExitStack() as listed:
+        with ExitStack() as listed:
             if ticket := request.args.get(usage.QUERY):
                 awaited[ticket] = reply
                 listed.callback(awaited.pop, ticket, None)
@@ -78,9 +119,7 @@ def _answer(service: Service, awaited: dict[str, Reply], protocol: type[Writer[A
         headers = {usage.HEADER: _counts(reply.used())} if is_metered else {}
         return Response(whole, mimetype="application/json", headers=headers)
     events = _stream(reply, writer, request.path, is_metered)
-    response = Response(events, mimetype="text/event-stream", headers=STREAM_HEADERS)
-    response.call_on_close(reply.close)
-    return response
+    return Response(events, mimetype="text/event-stream", headers=STREAM_HEADERS)
 
 
 def _stream(reply: Reply, writer: Writer[Any], path: str, is_metered: bool) -> Iterator[bytes]:

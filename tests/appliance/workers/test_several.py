@@ -34,7 +34,8 @@ def add(rig, monkeypatch):
 
     def add(name, should_run=False, **policy):
         run = rig.add(name, two_gib_file(name), settings=SMALL, policy=Policy(**policy))
-        rig.store.set_should_run(name, should_run)
+        if not should_run:
+            rig.store.set_stopped(name, is_held=False)
         return run
 
     return add
@@ -138,7 +139,7 @@ def test_a_stop_turns_away_the_requests_that_wait(rig):
         assert rig.supervisor.seat(visit) is None
         rig.store.set_should_run("hangs", False)
         rig.supervisor.dismiss("hangs")
-        with pytest.raises(Conflict, match="hangs is stop"):
+        with pytest.raises(Conflict, match="hangs was stopped"):
             rig.supervisor.seat(visit)
     run.reaches("stopped")
 
@@ -205,7 +206,7 @@ def test_a_reload_for_a_new_share_is_foreseen_and_a_pin_causes_none(rig, snug, m
     use(monkeypatch, lambda: with_ram(30))
     rig.store.set_policy("b", Policy(pinned=True))
     rig.add("c", settings=Settings(context=64))
-    rig.store.set_should_run("c", False)
+    rig.store.set_stopped("c", is_held=False)
     rig.supervisor.reconcile()
     ask(rig, "c", "a", "b")  # a load sees to any division that is due
     assert (len(a.workers()), len(b.workers())) == (2, 1)

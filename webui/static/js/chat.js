@@ -76,7 +76,7 @@ async function receive(chunks, reply, article) {
     paint(article, reply);
     [timer, paintAfter] = [null, performance.now() + 30 + 4 * (performance.now() - start)];
   };
-  for await (const { choices, usage, timings } of chunks) {
+  for await (const { choices, usage, timings, warnings = [] } of chunks) {
     const { content: text, reasoning_content: thought } = choices[0]?.delta ?? {};
     finish ??= choices[0]?.finish_reason;
     // The thinking is open while it is all there is to read, and folds when the answer begins.
@@ -93,7 +93,7 @@ async function receive(chunks, reply, article) {
     if (usage && timings) {
       const wait = ((timings.queue_ms + timings.prefill_ms) / 1000).toFixed(2);
       const notes = [say("speed", timings.decode_tps.toFixed(1)), say("tokens", usage.completion_tokens), say("wait", wait)];
-      reply.note = [...notes, ...(finish === "length" ? [words.cutOff] : [])].join(" · ");
+      reply.note = [...notes, ...(finish === "length" ? [words.cutOff] : []), ...warnings].join(" · ");
     }
     timer ??= setTimeout(repaint, paintAfter - performance.now());
   }
