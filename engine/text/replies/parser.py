@@ -33,6 +33,7 @@ class Expected:
     tools: Tools = field(default_factory=dict)  # those that it may call
     parallel: bool = True
     may_think: bool = True  # False where the prompt has already closed the reasoning
+    allowed: tuple[str, ...] | None = None  # where given, only the tools of these names may be called
 
 
 class Parser:
