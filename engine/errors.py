@@ -18,6 +18,11 @@ class MoeboxError(Exception):
         return f"{self.cause}: {self.remedy}"
 
 
+def has_controls(text: str) -> bool:
+    """Unlike `str.isprintable`, this lets wide spaces, joiners and characters newer than Python pass."""
+    return bool(_UNSAFE.search(text))
+
+
 def escaped(text: str) -> str:
     """Messages quote files and their names, which must not drive a terminal or forge a line of a log."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -1,6 +1,7 @@
 """A checkpoint's files, and the weights in them."""
 
 import dataclasses
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -101,8 +102,11 @@ class Checkpoint:
 
     def discard(self, prefix: str) -> bool:
         """Tells whether any tensor's name began so."""
+        return self.discard_matching(re.compile(f"{re.escape(prefix)}.*"))
+
+    def discard_matching(self, names: re.Pattern[str]) -> bool:
         before = len(self._weights)
-        self._weights = {name: weight for name, weight in self._weights.items() if not name.startswith(prefix)}
+        self._weights = {name: weight for name, weight in self._weights.items() if not names.fullmatch(name)}
         return len(self._weights) < before
 
     def require_all_taken(self) -> None:

@@ -35,6 +35,7 @@ def convert(source: Path, out: Path, kind: OutputType, progress: Progress | None
     notes = list(model.leave_out(checkpoint))
     tensors = list(model.tensors(checkpoint))
     checkpoint.require_all_taken()
+    notes += model.notes()
 
     header = GGUFWriter(None, model.architecture)
     header.add_file_type(LlamaFileType.ALL_F32 if kind == "F32" else LlamaFileType[f"MOSTLY_{kind}"])

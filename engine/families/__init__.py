@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from engine.errors import MoeboxError
 from engine.families import deepseek2, gemma4, glm4moe, gpt_oss, granitemoe, llama, minimax_m2, qwen, qwen_hybrid
+from engine.families.unread_keys import check_unread_keys
 from engine.graph.builder import Builder
 from engine.graph.graph import Graph
-from engine.modelfile.metadata import Metadata
 from engine.modelfile.model import ModelFile
 from engine.modelfile.weight_types import require_runnable
 
@@ -40,22 +40,11 @@ def build_graph(model: ModelFile) -> Graph:
             f"choose a model of one of these: {', '.join(FAMILIES)}",
         )
     net = Builder(model, architecture)
-    _refuse_variants(net.keys)
     FAMILIES[architecture](net)
+    check_unread_keys(net)
     graph = net.finish()
     require_runnable(graph.tensors)
     tokens = "tokenizer.ggml.tokens"
     if tokens in model.metadata and model.metadata.length(tokens) != graph.vocab_size:
         raise model.metadata.invalid(tokens, f"does not list the {graph.vocab_size:,} tokens that the weights have")
     return graph
-
-
-def _refuse_variants(keys: Metadata) -> None:
-    """Keys that change what a model computes, and that no family here follows."""
-    variants = {
-        "attends in both directions, as embedding models do": not keys.flag("attention.causal", True),
-        "scales attention by position": keys.number("attention.temperature_scale", 0.0),
-    }
-    for what, present in variants.items():
-        if present:
-            raise MoeboxError(f"{keys.source} {what}, which is not supported", "choose another model")

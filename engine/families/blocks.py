@@ -4,8 +4,9 @@ import itertools
 from dataclasses import dataclass
 
 from engine.families.rope import Rotary
+from engine.families.unread_keys import unsupported
 from engine.graph.builder import Builder
-from engine.graph.ops import Attention, Buffer
+from engine.graph.ops import Attention, Buffer, Cap
 from engine.graph.weights import Linear
 
 
@@ -28,28 +29,34 @@ def read_heads(net: Builder, suffix: str = "") -> Heads:
     return Heads(queries, cached, *sizes)
 
 
-def attention(
-    net: Builder, x: Buffer, heads: Heads, rotary: Rotary, *, scale: float | None = None, window: int | None = None
-) -> Buffer:
+def read_window(net: Builder, period: int = 0) -> int | None:
+    """This layer's. With a `period`, the last of every so many layers sees everything."""
+    keys, layer = net.keys.under("attention"), net.layer or 0
+    window = keys.of_layer("sliding_window", layer, 0)
+    if keys.is_list("sliding_window_pattern"):
+        has_window = bool(keys.of_layer("sliding_window_pattern", layer))
+    else:
+        period = keys.integer("sliding_window_pattern", period)
+        has_window = not period or (layer + 1) % period > 0
+    return window if has_window and 0 < window < net.keys.integer("context_length") else None
+
+
+def attention(net: Builder, x: Buffer, heads: Heads, rotary: Rotary, window_period: int = 0) -> Buffer:
     """With the biases, norms of queries and keys, and sinks that the layer has."""
     q, k, v = query_key_value(net, x, heads)
     if net.has("attn_q_norm.weight") or net.has("attn_k_norm.weight"):
         q, k = net.norm("attn_q_norm", q, heads.key_size), net.norm("attn_k_norm", k, heads.key_size)
-    mixed = attend(net, q, k, v, heads, rotary, scale=scale, window=window)
+    mixed = attend(net, q, k, v, heads, rotary, window_period)
     return net.project("attn_output", mixed, net.hidden)
 
 
 def attend(
-    net: Builder,
-    q: Buffer,
-    k: Buffer,
-    v: Buffer,
-    heads: Heads,
-    rotary: Rotary,
-    *,
-    scale: float | None = None,
-    window: int | None = None,
+    net: Builder, q: Buffer, k: Buffer, v: Buffer, heads: Heads, rotary: Rotary, window_period: int = 0
 ) -> Buffer:
+    if window := read_window(net, window_period):
+        for key in ("rope.freq_base", "rope.dimension_count"):
+            if f"{key}_swa" in net.keys and net.keys.number(f"{key}_swa") != net.keys.number(key, 0.0):
+                raise unsupported(net.keys, f"{key}_swa", "has another RoPE in the layers with a window")
     return net.emit(
         Attention,
         heads.queries * heads.value_size,
@@ -57,17 +64,20 @@ def attend(
         k=rotary.apply(net, k, heads.key_size),
         v=v,
         cache=net.cache(heads.cached, heads.key_size, heads.value_size, window),
-        scale=(scale or heads.key_size**-0.5) * rotary.score_scale,
+        scale=net.keys.scale("attention.scale", heads.key_size**-0.5) * rotary.score_scale,
         window=window,
         sinks=net.optional("attn_sinks.weight", heads.queries),
     )
 
 
-def output_head(net: Builder, x: Buffer, scale: float = 1.0) -> Buffer:
+def output_head(net: Builder, x: Buffer, scale: float = 1.0, cap: float = 0.0) -> Buffer:
     """Where the file has no output matrix, it is the embedding table."""
     table = net.weight("token_embd.weight", None, net.hidden)
     linear = net.linear("output", *table.shape) if net.has("output.weight") else Linear(table)
-    return net.matmul(linear, net.norm("output_norm", x), scale)
+    logits = net.matmul(linear, net.norm("output_norm", x), scale)
+    if not net.keys.number("final_logit_softcapping", cap):
+        return logits
+    return net.emit(Cap, logits.width, x=logits, limit=net.keys.positive("final_logit_softcapping", cap))
 
 
 def query_key_value(net: Builder, x: Buffer, heads: Heads) -> list[Buffer]:

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from engine.families.blocks import output_head
+from engine.families.blocks import output_head, read_window
 from engine.families.feed_forward import Router, Scoring, experts, feed_forward, read_router
 from engine.families.rope import Rotary, YarnWays, rotary
+from engine.families.unread_keys import unsupported
 from engine.graph.builder import Builder
 from engine.graph.ops import Buffer, LatentAttention
 from engine.graph.weights import Weight
@@ -33,6 +34,8 @@ def forward(net: Builder) -> None:
 
 def _attention(net: Builder, x: Buffer, rope: Rotary, key_size: int, value_size: int) -> Buffer:
     heads, rank = (net.keys.integer(f"attention.{name}", least=1) for name in ("head_count", "kv_lora_rank"))
+    if read_window(net):
+        raise unsupported(net.keys, "attention.sliding_window", "has a window in its latent attention")
     rotated = rope.angles.width
     plain = key_size - rotated
 
@@ -59,7 +62,7 @@ def _attention(net: Builder, x: Buffer, rope: Rotary, key_size: int, value_size:
         key=key,
         value=value,
         key_absorbs=key_absorbs,
-        scale=key_size**-0.5 * rope.score_scale,
+        scale=net.keys.scale("attention.scale", key_size**-0.5) * rope.score_scale,
     )
     return net.project("attn_output", mixed, net.hidden)
 
@@ -73,7 +76,7 @@ def _by_head(net: Builder, name: str, heads: int, rows: int, columns: int) -> We
 
 def _yarn(net: Builder) -> YarnWays:
     keys, multiplier = net.keys, "rope.scaling.yarn_log_multiplier"  # other architectures mean another thing by it
-    ways = YarnWays(score_growth=keys.positive(multiplier) if keys.number(multiplier, 0.0) else 0.0)
+    ways = YarnWays(score_growth=keys.scale(multiplier, 0.0))
     is_kimi = (keys.integer("expert_count", 0), keys.number("rope.freq_base", 0.0)) == KIMI_K2
     if not is_kimi or "rope.scaling.yarn_beta_fast" in keys:
         return ways

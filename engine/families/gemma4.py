@@ -11,7 +11,7 @@ from engine.families.blocks import output_head, query_key_value, read_heads
 from engine.families.feed_forward import feed_forward, read_router, routed_experts
 from engine.families.rope import Rotary, rotary
 from engine.graph.builder import Builder
-from engine.graph.ops import GEGLU, Add, Attention, Buffer, Cap, Embed, Gate
+from engine.graph.ops import GEGLU, Add, Attention, Buffer, Embed, Gate
 from engine.graph.weights import Linear
 
 Cached = dict[str, Any]  # the fields of Attention that layers share: k, v and cache
@@ -47,9 +47,7 @@ def forward(net: Builder) -> None:
             x = net.add(x, y)
             y = _own_input(net, x, net.gather(own_inputs, (range(layer * own_width, (layer + 1) * own_width),)))
         x = net.emit(Add, net.hidden, x=x, y=y, factor=net.optional("layer_output_scale.weight", 1))
-    logits = output_head(net, x)
-    if net.keys.number("final_logit_softcapping", 30.0):
-        net.emit(Cap, logits.width, x=logits, limit=net.keys.positive("final_logit_softcapping", 30.0))
+    output_head(net, x, cap=30.0)
 
 
 def _attention(net: Builder, x: Buffer, kind: str, rope: Rotary, cached: Cached | None) -> tuple[Buffer, Cached]:
@@ -72,7 +70,7 @@ def _attention(net: Builder, x: Buffer, kind: str, rope: Rotary, cached: Cached 
     if heads.queries % cached["cache"].heads:
         raise net.keys.invalid("attention.head_count", "does not fit the heads of the layer whose keys are shared")
     q = rope.apply(net, net.norm("attn_q_norm", q, size), size)
-    mixed = net.emit(Attention, q.width, q=q, scale=1.0, window=window, **cached)
+    mixed = net.emit(Attention, q.width, q=q, scale=net.keys.scale("attention.scale", 1.0), window=window, **cached)
     return net.project("attn_output", mixed, net.hidden), cached
 
 

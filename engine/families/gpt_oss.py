@@ -13,13 +13,12 @@ def forward(net: Builder) -> None:
     heads = read_heads(net)
     rope = rotary(net, heads.key_size, interleaved=False, yarn=YarnWays(whole_bounds=False))
     router = read_router(net)
-    window = net.keys.integer("attention.sliding_window", least=1)
-    period = net.keys.integer("attention.sliding_window_pattern", 2, least=1)  # the last layer of each sees all
+    net.keys.integer("attention.sliding_window", least=1)  # it has one
 
     x = net.embed()
-    for layer in net.layers():
+    for _ in net.layers():
         net.require("attn_sinks.weight", "attn_output.bias", "ffn_gate_inp.bias", "ffn_down_exps.bias")
         normed = net.norm("attn_norm", x)
-        x = net.add(x, attention(net, normed, heads, rope, window=window if (layer + 1) % period else None))
+        x = net.add(x, attention(net, normed, heads, rope, window_period=2))
         x = net.add(x, experts(net, net.norm("post_attention_norm", x), router, GATING))
     output_head(net, x)

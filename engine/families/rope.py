@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.errors import MoeboxError
+from engine.families.unread_keys import unsupported
 from engine.graph.builder import Builder
 from engine.graph.ops import Angles, Buffer, Rope
 
@@ -52,19 +53,30 @@ def rotary(net: Builder, head_size: int, *, interleaved: bool, yarn: YarnWays = 
             f"{keys.source} uses the RoPE scaling {kind!r:.80}, which is not supported", "choose another model"
         )
     factor_key = "scaling.factor" if "scaling.factor" in keys else "scale_linear"
-    factor = keys.positive(factor_key) if kind != "none" and keys.number(factor_key, 0.0) else 1.0  # 0 is unscaled
+    factor = keys.scale(factor_key, 1.0) if kind != "none" else 1.0
     slowed = _yarn_ramp(net, base, size, yarn) if kind == "yarn" else 1.0
     frequencies *= 1 - slowed + slowed / factor
 
     magnitude, score_scale = keys.positive("scaling.attn_factor", 1.0), 1.0
-    if kind == "yarn" and factor > 1:
-        if yarn.score_growth:
-            score_scale = (1 + yarn.score_growth * math.log(factor)) ** 2
-        else:
-            magnitude *= 1 + 0.1 * math.log(factor)
+    if kind == "yarn":
+        growth = math.log(max(factor, 1))
+        magnitude *= _yarn_magnitude(net, growth, yarn)
+        score_scale = (1 + yarn.score_growth * growth) ** 2
     divisors = None if suffix else net.optional("rope_freqs.weight", size // 2)
     angles = net.emit(Angles, size, frequencies=tuple(frequencies.tolist()), divisors=divisors, magnitude=magnitude)
     return Rotary(angles, interleaved, score_scale)
+
+
+def _yarn_magnitude(net: Builder, growth: float, yarn: YarnWays) -> float:
+    """The length of the rotated vectors. `growth` is the logarithm of the factor."""
+    keys, usual = net.keys.under("rope.scaling"), 1 + 0.1 * growth
+    if given := keys.scale("yarn_attn_factor", 0.0):
+        # llama.cpp's converter writes both transformers' attention_factor and vLLM's attn_factor here. The first is the
+        # length, and the second multiplies the usual one. Published models use the second only to cancel that.
+        return 1.0 if math.isclose(given * usual, 1, rel_tol=1e-4) else given
+    if yarn.score_growth:
+        return 1.0
+    return usual / (1 + 0.1 * keys.scale("yarn_log_multiplier", 0.0) * growth)  # Mistral's mscale_all_dim
 
 
 def _yarn_ramp(net: Builder, base: float, size: int, yarn: YarnWays) -> NDArray[np.float64]:
@@ -72,12 +84,14 @@ def _yarn_ramp(net: Builder, base: float, size: int, yarn: YarnWays) -> NDArray[
     keys = net.keys.under("rope.scaling")
     if base <= 1:
         raise net.keys.invalid("rope.freq_base", f"is {base}, and YaRN needs more than 1")
+    if keys.number("yarn_ext_factor", 1.0) not in (1, -1):  # -1 is unset
+        raise unsupported(keys, "yarn_ext_factor", "weakens YaRN's extrapolation")
     context = keys.integer("original_context_length", net.keys.integer("context_length"), least=1)
     low, high = (
         size / 2 * math.log(context / (math.tau * turns), base)
         for turns in (keys.positive("yarn_beta_fast", yarn.beta_fast), keys.positive("yarn_beta_slow", 1.0))
     )
-    if yarn.whole_bounds:
+    if keys.flag("yarn_truncate", yarn.whole_bounds):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, size - 1)
     return np.interp(np.arange(size // 2, dtype=np.float64), (low, max(high, low + 0.001)), (0, 1))

@@ -12,11 +12,12 @@ from engine.graph.caches import FULL, RECURRENT, Cache, CacheGroup, Recurrence
 from engine.graph.graph import Graph
 from engine.graph.ops import Add, Attention, Buffer, Embed, Gather, Matmul, Norm, Op, Select
 from engine.graph.weights import Linear, Weight
+from engine.modelfile.kinds import LAYER_PREFIX
 from engine.modelfile.metadata import DOWNLOAD_AGAIN
 from engine.modelfile.model import ModelFile
 
 MAX_LAYERS = 256  # twice the deepest published model; it bounds the time that a header can cost
-LAYER_PREFIX = re.compile(r"blk\.([0-9]{1,4})\.(nextn\.)?")
+CACHE_SCALE = re.compile(r"blk\.[0-9]+\.attn_\w+\.([qkv]|kv|prob)_scale")  # for engines that cache in FP8
 MEDIA_PREFIXES = ("v.", "a.", "mm.")  # an encoder of images or sound, and its projector
 
 
@@ -25,12 +26,12 @@ class Builder:
 
     def __init__(self, model: ModelFile, architecture: str) -> None:
         self.architecture = architecture
-        self.keys = model.metadata.under(architecture)
+        self.keys = replace(model.metadata.under(architecture), asked=set())
         self.hidden = self.keys.integer("embedding_length", least=1)
         self.layer: int | None = None
         self.notes: list[str] = []
         self._tensors = model.tensors
-        self._unused = dict.fromkeys(model.tensors)
+        self._unused = dict.fromkeys(itertools.filterfalse(CACHE_SCALE.fullmatch, model.tensors))
         self._ops: list[tuple[Op, int | None]] = []
         self._ids = itertools.count()
         self._groups = {FULL: 0}
@@ -102,7 +103,8 @@ class Builder:
         return out
 
     def embed(self, scale: float = 1.0) -> Buffer:
-        return self.emit(Embed, self.hidden, table=self.weight("token_embd.weight", None, self.hidden), scale=scale)
+        table = self.weight("token_embd.weight", None, self.hidden)
+        return self.emit(Embed, self.hidden, table=table, scale=self.keys.scale("embedding_scale", scale))
 
     def gather(self, x: Buffer, runs: tuple[range, ...]) -> Buffer:
         return self.emit(Gather, sum(map(len, runs)), x=x, runs=runs)
@@ -151,7 +153,7 @@ class Builder:
             count -= 1
         for name, match in owners.items():
             if int(match[1]) >= count and int(match[1]) in drafting:
-                del self._unused[name]
+                self._unused.pop(name, None)
                 self.notes.append("The file's multi-token-prediction layers are not used, and take no memory.")
         return count
 

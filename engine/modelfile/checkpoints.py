@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Collection
 from pathlib import Path
 
-from engine.errors import MoeboxError
+from engine.errors import MoeboxError, has_controls
 
 CONFIG = "config.json"
 DEFAULT_KIND = "Q8_0"
@@ -45,7 +45,7 @@ def _new_file(folder: Path) -> Path:
 
 
 def _quote(path: Path) -> str:
-    if str(path).isprintable():
+    if not has_controls(str(path)):
         return shlex.quote(str(path))
     # A message cannot hold such characters, so the shell is given their bytes.
     spelled = re.sub(rb"[^\w/.-]", lambda match: b"\\%03o" % match[0][0], os.fsencode(path))

@@ -1,7 +1,8 @@
-"""Tensor types that published files use and standard GGUF lacks, so that a refusal can name them."""
+"""Tensor types that published files use and the gguf package lacks, so that a refusal can name them."""
 
 from engine.errors import MoeboxError
 
+_NEWER = {42: "Q2_0", 43: "F8_E4M3"}  # than the package, which is what each kernel is checked against
 _WITHDRAWN = {4: "Q4_2", 5: "Q4_3", 31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8"}
 _IK_LLAMA = {
     133: "Q6_0", 134: "IQ1_BN", 135: "IQ2_BN", 137: "IQ2_K", 138: "IQ3_K", 139: "IQ4_K", 140: "IQ5_K",
@@ -19,6 +20,8 @@ _IK_LLAMA = {
 def foreign_type(file: str, tensor: str, type_id: int) -> MoeboxError:
     if type_id in _IK_LLAMA:
         described = f"{_IK_LLAMA[type_id]} ({type_id}), which is ik_llama.cpp's own"
+    elif type_id in _NEWER:
+        described = f"{_NEWER[type_id]} ({type_id}), which Moebox does not run yet"
     elif type_id in _WITHDRAWN:
         described = f"{_WITHDRAWN[type_id]} ({type_id}), which GGUF has withdrawn"
     else:

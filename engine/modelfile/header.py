@@ -3,6 +3,7 @@
 The bytes come from a function that reads a range, so the file may be remote, and no weight is needed.
 """
 
+import contextlib
 import itertools
 import math
 import struct
@@ -23,10 +24,10 @@ from engine.units import MIB, format_bytes, round_up
 ReadRange = Callable[[int, int], bytes]  # (offset, length) to exactly those bytes
 Tally = Counter[str]  # what a model's headers have used so far: the limits hold for all its shards together
 
-# The largest published headers hold about 15 MiB, 800,000 strings, 100 keys and 2,000 tensors.
+# The largest published headers hold about 15 MiB, 800,000 strings, 2,000 tensors, and 100 keys with 3 more a shard.
 MAX_HEADER_BYTES = 40 * MIB
 MAX_STRINGS = 1_600_000
-MAX_KEYS = 4096
+MAX_KEYS = 16_384
 MAX_TENSORS = 8192
 MAX_NAME_BYTES = 256
 SHORT_TEXT_BYTES = 256  # longer strings stay bytes until they are wanted: decoding can make them four times as large
@@ -69,9 +70,11 @@ class Header:
     file_size: int
 
 
-def read_header(read: ReadRange, size: int, name: str, tally: Tally | None = None) -> Header:
+def read_header(
+    read: ReadRange, size: int, name: str, tally: Tally | None = None, first_read: int = FIRST_READ
+) -> Header:
     """Reads the header of the file called `name`, which is `size` bytes long."""
-    cursor = _Cursor(read, size, name, Tally() if tally is None else tally)
+    cursor = _Cursor(read, size, name, Tally() if tally is None else tally, first_read)
     tensor_count = _read_preamble(cursor)
     values: dict[str, Value] = {}
     for key, value in _read_keys(cursor):
@@ -91,20 +94,21 @@ def read_header(read: ReadRange, size: int, name: str, tally: Tally | None = Non
     return Header(metadata, tensors, size)
 
 
-def read_opening(read: ReadRange, size: int, name: str) -> tuple[Metadata, int]:
-    """The `general` keys that a header opens with, and its count of tensors: enough to tell what a file is."""
-    cursor = _Cursor(read, size, name, Tally())
-    tensor_count = _read_preamble(cursor)
-    general = itertools.takewhile(lambda item: item[0].startswith("general."), _read_keys(cursor))
-    return Metadata(dict(general), name), tensor_count
+def read_opening(start: bytes, size: int, name: str) -> tuple[Metadata, int]:
+    """The keys that lie within a file's first bytes, and its count of tensors: enough to tell what it is."""
+    cursor = _Cursor(lambda offset, length: start[offset : offset + length], size, name, Tally(), len(start))
+    tensor_count, values = _read_preamble(cursor), dict[str, Value]()
+    with contextlib.suppress(MoeboxError):
+        values.update(_read_keys(cursor))
+    return Metadata(values, name), tensor_count
 
 
 class _Cursor:
     """A position in the file. It fetches bytes as they are needed, in ranges that double."""
 
-    def __init__(self, read: ReadRange, size: int, name: str, tally: Tally) -> None:
+    def __init__(self, read: ReadRange, size: int, name: str, tally: Tally, first_read: int) -> None:
         self.size, self.name, self.tally, self.position = size, name, tally, 0
-        self._read = read
+        self._read, self._first_read = read, first_read
         self._data = bytearray()
         self._most_bytes = MAX_HEADER_BYTES - tally["bytes"]
 
@@ -180,7 +184,8 @@ class _Cursor:
             raise self.cut_short(end)
         if end > self._most_bytes:
             raise self.damaged(f"its header is longer than the limit of {format_bytes(MAX_HEADER_BYTES)}")
-        wanted = min(max(end, 2 * have, MIB if have else FIRST_READ), self.size, self._most_bytes)
+        least = MIB if have >= FIRST_READ else FIRST_READ if have else self._first_read
+        wanted = min(max(end, 2 * have, least), self.size, self._most_bytes)
         self._data += self._read(have, wanted - have)
         if len(self._data) != wanted:
             raise MoeboxError(f"{self.name} changed while it was read", "try again when it is complete")

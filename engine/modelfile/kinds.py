@@ -1,10 +1,14 @@
 """What a file is, where it is not a model. Its content tells, and never its name."""
 
 import re
+from collections.abc import Iterable
 
 from engine.errors import MoeboxError
 from engine.modelfile.metadata import DOWNLOAD_AGAIN, Metadata
 
+LAYER_PREFIX = re.compile(r"blk\.([0-9]{1,4})\.(nextn\.)?")  # with `nextn`, of a layer for multi-token prediction
+_DRAFT = "a draft file for speculative decoding"
+_DRAFTS = ("eagle3", "dflash", "dflash-draft", "gemma4-assistant", "gemma4_assistant", "gemma4_mtp")
 _IMATRIX, _PROJECTOR = "an importance matrix", "a multimodal projector (mmproj)"
 _COMPANIONS = (
     ("general.type", "imatrix", _IMATRIX),
@@ -12,7 +16,9 @@ _COMPANIONS = (
     ("general.architecture", "clip", _PROJECTOR),
     ("general.type", "adapter", "a LoRA adapter"),
     ("general.architecture", "controlvector", "a control vector"),
+    *(("general.architecture", architecture, _DRAFT) for architecture in _DRAFTS),
 )
+COMPANION_ARCHITECTURES = {value for key, value, _ in _COMPANIONS if key == "general.architecture"}
 _OLD_IMATRIX = re.compile(rb"..\0\0.\0\0\0[\w.]+\.weight", re.DOTALL)  # a count, a length, and a tensor's name
 
 
@@ -29,6 +35,13 @@ def refuse_companion(metadata: Metadata, *, has_tensors: bool) -> None:
             raise Companion(metadata.source, kind)
     if not has_tensors:
         raise Companion(metadata.source, "only a vocabulary" if "tokenizer.ggml.model" in metadata else "only a header")
+
+
+def refuse_drafting_layers(source: str, tensors: Iterable[str]) -> None:
+    """A model's layers for multi-token prediction are also published alone, under its own architecture."""
+    owners = list(filter(None, map(LAYER_PREFIX.match, tensors)))
+    if owners and {match[1] for match in owners} == {match[1] for match in owners if match[2]}:
+        raise Companion(source, _DRAFT)
 
 
 def not_gguf(name: str, start: bytes) -> MoeboxError:

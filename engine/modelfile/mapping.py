@@ -5,9 +5,9 @@ import ctypes
 import errno
 import mmap
 import os
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,36 +17,54 @@ from engine.modelfile.header import TensorInfo
 from engine.modelfile.metadata import DOWNLOAD_AGAIN
 from engine.modelfile.model import ModelFile
 from engine.modelfile.stamps import FileChanged, Stamp
-from engine.units import MIB
+from engine.modelfile.watch import WriteWatch
+from engine.units import MIB, round_up
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
 
 MADV_POPULATE_READ = 22  # Linux 5.14
 PIECE = 32 * MIB
 READERS = 8  # a fast disk needs several reads in flight
+FEW_SHARDS = 32  # more are neither kept open, as a process may have only 1,024 files, nor looked at after every step
+RECHECK_SECONDS = 1.0
+MAP_FIXED = 0x10
+HUGE_PAGE = 2 * MIB
 
-_madvise = ctypes.CDLL(None, use_errno=True).madvise  # unlike mmap's own, it lets other threads run meanwhile
+_libc = ctypes.CDLL(None, use_errno=True)
+_madvise, _mmap = _libc.madvise, _libc.mmap  # unlike mmap's own, this madvise lets other threads run meanwhile
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+_mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
+_mmap.restype = ctypes.c_ssize_t
 
 
 class MappedWeights:
     def __init__(self, model: ModelFile) -> None:
-        self._paths = model.paths
+        self._paths, self._are_few = model.paths, len(model.paths) <= FEW_SHARDS
+        self._watch = WriteWatch(model.paths)
         self._stamps = [Stamp.of(path) for path in model.paths]
-        self._maps = [_map(path) for path in model.paths]
-        if sum(map(len, self._maps)) != model.size_bytes:
+        self._maps = [_map(stamp, keep_open=self._are_few) for stamp in self._stamps]
+        self._checked_at = time.monotonic()
+        if sum(stamp.size for stamp in self._stamps) != model.size_bytes:
             raise MoeboxError(f"{model.paths[0]} changed after its header was read", "start the model again")
 
     def require_whole(self) -> None:
         """What was read before this passes came from the files as they were mapped."""
+        written, now = self._watch.written(), time.monotonic()
+        if not (self._are_few or written) and self._watch.sees_all and now < self._checked_at + RECHECK_SECONDS:
+            return
+        self._checked_at = now
         for stamp, mapped in zip(self._stamps, self._maps, strict=True):
+            change, size = stamp.change(), stamp.size
             try:
-                size = mapped.size()
+                if self._are_few:
+                    size = mapped.size()
+                elif change == "written over":
+                    size = stamp.path.stat().st_size
             except OSError as error:  # a network's disk has gone, or another machine has deleted the file
                 raise FileChanged(stamp.path, f"could not be reached ({error.strerror})") from error
-            if size < len(mapped):
+            if size < stamp.size:
                 raise FileChanged(stamp.path, "was cut short")
-            if stamp.change() == "written over":
+            if change == "written over" or (change and stamp.path in written):  # the latter since it was moved
                 raise FileChanged(stamp.path, "was written over")
 
     def stored(self, tensor: TensorInfo) -> NDArray[np.uint8]:
@@ -84,12 +102,25 @@ class MappedWeights:
         return length
 
 
-def _map(path: Path) -> mmap.mmap:
+def _map(stamp: Stamp, *, keep_open: bool) -> mmap.mmap:
+    path, size = stamp.path, stamp.size
     try:
         with path.open("rb") as file:
-            mapped = mmap.mmap(file.fileno(), os.fstat(file.fileno()).st_size, access=mmap.ACCESS_READ)
+            if keep_open:
+                mapped = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+            else:
+                mapped = _map_and_let_go(file.fileno(), size)
     except (OSError, ValueError) as error:
         raise MoeboxError(f"cannot map {path} ({error})", "check that the file is there and can be read") from error
     with contextlib.suppress(OSError):  # where the file system can, the kernel then reads and maps 2 MiB at a time
         mapped.madvise(mmap.MADV_HUGEPAGE)
+    return mapped
+
+
+def _map_and_let_go(file: int, size: int) -> mmap.mmap:
+    """Before Python 3.13, mmap keeps its file open. So it maps nothing, and the file is then put in that place."""
+    mapped = mmap.mmap(-1, round_up(size, HUGE_PAGE), mmap.MAP_PRIVATE, mmap.PROT_READ)
+    address = np.frombuffer(mapped, np.uint8).ctypes.data
+    if _mmap(address, size, mmap.PROT_READ, mmap.MAP_SHARED | MAP_FIXED, file, 0) == -1:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
     return mapped

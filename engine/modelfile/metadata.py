@@ -3,7 +3,7 @@
 import math
 import struct
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -44,15 +44,20 @@ class Metadata:
     values: Mapping[str, Value]
     source: str  # the file's name, for errors
     prefix: str = ""
+    asked: set[str] = field(default_factory=set, compare=False)  # the keys that have been read, here or `under` here
 
     def __contains__(self, key: str) -> bool:
         return self.prefix + key in self.values
 
     def under(self, prefix: str) -> "Metadata":
-        return Metadata(self.values, self.source, f"{self.prefix}{prefix}.")
+        return replace(self, prefix=f"{self.prefix}{prefix}.")
+
+    def unread(self) -> list[str]:
+        keys = (key for key in self.values if key.startswith(self.prefix) and key not in self.asked)
+        return [key.removeprefix(self.prefix) for key in keys]
 
     def text(self, key: str, default: str | None = None) -> str:
-        value = self.values.get(self.prefix + key)
+        value = self._value(key)
         if not isinstance(value, bytes):
             return self._get(key, str, "a string", default)
         if len(value) > MAX_TEXT_BYTES:
@@ -70,7 +75,7 @@ class Metadata:
 
     def of_layer(self, key: str, layer: int, default: int | None = None, *, least: int = 0) -> int:
         """A whole number that is given once, or as a list with one for each layer."""
-        listed = self.values.get(self.prefix + key)
+        listed = self._value(key)
         if not isinstance(listed, np.ndarray):
             return self.integer(key, default, least=least)
         if listed.dtype.kind not in "biu" or layer >= len(listed):
@@ -78,7 +83,7 @@ class Metadata:
         return replace(self, values={self.prefix + key: int(listed[layer])}).integer(key, least=least)
 
     def number(self, key: str, default: float | None = None) -> float:
-        value = self.values.get(self.prefix + key)
+        value = self._value(key)
         number = float(value) if type(value) is int else self._get(key, float, "a number", default)
         if not math.isfinite(number):
             raise self.invalid(key, f"is {number}")
@@ -89,6 +94,13 @@ class Metadata:
         if not 1e-30 < number < 1e30:
             raise self.invalid(key, f"is {number}, and should be a positive number that float32 can hold")
         return number
+
+    def scale(self, key: str, default: float) -> float:
+        """Writers give 0 for one that is not set."""
+        return self.positive(key) if self.number(key, 0.0) else default
+
+    def is_list(self, key: str) -> bool:
+        return isinstance(self._value(key), np.ndarray)
 
     def strings(self, key: str) -> list[str]:
         return self._get(key, PackedStrings, "a list of strings", None).decode()
@@ -104,8 +116,12 @@ class Metadata:
     def invalid(self, key: str, problem: str) -> MoeboxError:
         return MoeboxError(f"in {self.source}, the key {self.prefix}{key} {problem}", DOWNLOAD_AGAIN)
 
+    def _value(self, key: str, default: object = None) -> object:
+        self.asked.add(self.prefix + key)
+        return self.values.get(self.prefix + key, default)
+
     def _get(self, key: str, kind: type[T], expected: str, default: T | None) -> T:
-        value = self.values.get(self.prefix + key, default)
+        value = self._value(key, default)
         if value is None:
             raise self.invalid(key, "is missing")
         if type(value) is not kind:

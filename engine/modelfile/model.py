@@ -9,7 +9,7 @@ from pathlib import Path
 from engine.errors import MoeboxError
 from engine.modelfile.checkpoints import refuse_checkpoint
 from engine.modelfile.header import Header, Tally, TensorInfo, read_header
-from engine.modelfile.kinds import Companion, refuse_companion
+from engine.modelfile.kinds import Companion, refuse_companion, refuse_drafting_layers
 from engine.modelfile.metadata import Metadata
 from engine.modelfile.shards import named_shards, require_named, require_one_model, shard_count
 
@@ -60,6 +60,7 @@ def read_model(path: Path, read: Callable[[Path, Tally], Header], exists: Callab
         require_one_model(headers)
     tensors = {each.name: replace(each, shard=shard) for shard, header in enumerate(headers) for each in header.tensors}
     refuse_companion(headers[0].metadata, has_tensors=bool(tensors))
+    refuse_drafting_layers(headers[0].metadata.source, tensors)
     return ModelFile(paths, headers[0].metadata, tensors, sum(header.file_size for header in headers))
 
 

@@ -1,15 +1,14 @@
 """Split models. A shard's name says where the others are, and their headers say whether they belong together."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from engine.errors import MoeboxError
 from engine.modelfile.header import Header
 from engine.modelfile.metadata import Metadata
 
-# Each mapped shard keeps a file open, and a process usually has 1,024.
-MAX_SHARDS = 512
+MAX_SHARDS = 4096  # one published model has 1,148
 SAME_DOWNLOAD = "download all the shards again, from one folder of one repo"
 
 _NAME = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.DOTALL | re.IGNORECASE)
@@ -28,20 +27,29 @@ def shard_path(whole: Path, index: int, count: int) -> Path:
     return whole if count == 1 else whole.with_name(f"{whole.stem}-{index + 1:05}-of-{count:05}{whole.suffix}")
 
 
+def first_shard(path: Path) -> Path:
+    """The first of `named_shards`, without the cost of naming them all."""
+    return next(_shards(path))
+
+
 def named_shards(path: Path) -> tuple[Path, ...]:
     """All the files of a model, going by the name of one."""
+    return tuple(_shards(path))
+
+
+def _shards(path: Path) -> Iterator[Path]:
     match = _NAME.fullmatch(path.name)
     if not match or not 1 <= int(match[2]) <= int(match[3]) <= MAX_SHARDS:
-        return (path,)
+        return iter([path])
     names = (f"{match[1]}-{number:05}-of-{match[3]}{match[4]}" for number in range(1, int(match[3]) + 1))
-    return tuple(map(path.with_name, names))
+    return map(path.with_name, names)
 
 
 def shard_count(keys: Metadata) -> int:
     count = keys.integer("split.count", 1) or 1  # merging leaves 0
     if count > MAX_SHARDS:
         raise MoeboxError(
-            f"{keys.source} is one of {count:,} shards, and the limit is {MAX_SHARDS}",
+            f"{keys.source} is one of {count:,} shards, and the limit is {MAX_SHARDS:,}",
             "merge them with `llama-gguf-split --merge`",
         )
     return count

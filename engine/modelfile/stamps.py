@@ -25,6 +25,7 @@ class Stamp:
     path: Path
     inode: int | None = None  # None where there is no file
     written_ns: int = 0
+    size: int = 0
 
     @classmethod
     def of(cls, path: Path) -> "Stamp":
@@ -32,7 +33,7 @@ class Stamp:
             stat = path.stat()
         except OSError:
             return cls(path)
-        return cls(path, stat.st_ino, stat.st_mtime_ns)
+        return cls(path, stat.st_ino, stat.st_mtime_ns, stat.st_size)
 
     def change(self) -> Change | None:
         now = Stamp.of(self.path)

@@ -109,19 +109,21 @@ def test_yarn_added_to_a_config_by_hand(folder, changes, context, multiplier):
     assert keys.integer("rope.scaling.original_context_length") * keys.number("rope.scaling.factor") == context
 
 
-@pytest.mark.parametrize(("window", "context"), [(None, 2048), (4096, 2048), (48, 48)])
-def test_mistrals_context_ends_where_its_window_would_slide(folder, window, context):
-    tiny_checkpoint(folder, "mistral", like="llama", sliding_window=window, max_position_embeddings=2048)
-    notes = convert(folder, folder.with_suffix(".gguf"), "F16")
-    assert open_model(folder.with_suffix(".gguf")).metadata.integer("llama.context_length") == context
-    assert ["the context is 48 tokens" in note for note in notes] == [True] * (context == 48)
+def test_yarn_added_by_hand_beside_rope_parameters_keeps_their_base(folder):
+    saved = {"rope_type": "default", "rope_theta": 5e5}
+    edit_json(
+        tiny_checkpoint(folder, "qwen2") / "config.json",
+        rope_parameters=saved,
+        rope_scaling={"type": "yarn", "factor": 4},
+    )
+    keys = open_model(converted(folder)).metadata.under("qwen2.rope")
+    assert (keys.text("scaling.type"), keys.number("freq_base")) == ("yarn", 5e5)
 
 
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
         ("mixtral", {"num_experts_per_tok": 5}, "5 of 4 experts"),
-        ("qwen2", {"use_sliding_window": True}, "use_sliding_window is True"),
         ("qwen2_moe", {"norm_topk_prob": True}, "norm_topk_prob is True"),
         ("qwen2_moe", {"decoder_sparse_step": 2}, "decoder_sparse_step is 2"),
         ("qwen3", {"rope_parameters": YARN | {"truncate": False}}, "truncate is False"),

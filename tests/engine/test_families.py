@@ -287,14 +287,6 @@ def test_a_published_router_keeps_its_groups_without_their_keys(tmp_path, family
     assert worst_gap(ungrouped, expected) > 1000 * EQUAL
 
 
-def test_only_deepseek_follows_the_log_multiplier_of_yarn(tmp_path):
-    """Mistral's files, which are `llama`, use the key for another number."""
-    scaling = {"type": "yarn", "factor": 64.0, "original_context_length": 32, "yarn_log_multiplier": 1.0}
-    keys = {f"llama.rope.scaling.{name}": value for name, value in scaling.items()}
-    path = ggufs.edited(tiny_gguf("llama"), tmp_path / "mistral.gguf", keys)
-    assert_equal_on_every_backend(path, peer(path))
-
-
 def test_kimi_keeps_its_yarn_without_the_beta_keys(tmp_path):
     config = {
         "n_routed_experts": 384,

@@ -129,7 +129,7 @@ def test_the_most_shards_open_and_one_more_is_refused(tmp_path):
     )
     assert set(open_model(paths[0]).tensors) == set(tensors)
     too_many = headers.write(tmp_path / "n.gguf", {"split.count": MAX_SHARDS + 1}, {})
-    assert f"the limit is {MAX_SHARDS}" in refusal(too_many)
+    assert f"the limit is {MAX_SHARDS:,}" in refusal(too_many)
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,8 @@ expert_weights_scale expert_shared_count leading_dense_block_count nextn_predict
 attention.value_length attention.sliding_window attention.scale rope.dimension_count rope.scale_linear
 rope.scaling.type rope.scaling.factor rope.scaling.original_context_length rope.scaling.yarn_log_multiplier
 rope.scaling.attn_factor rope.scaling.yarn_beta_fast rope.scaling.yarn_beta_slow rope.scaling.yarn_ext_factor
-attention.sliding_window_pattern attention.key_length_mla attention.value_length_mla expert_weights_norm"""
+attention.sliding_window_pattern attention.key_length_mla attention.value_length_mla expert_weights_norm
+rope.scaling.yarn_attn_factor rope.freq_base_swa embedding_scale final_logit_softcapping logit_scale pooling_type"""
 
 
 def text(value):

@@ -1,5 +1,6 @@
 """What the families share: a pre-norm decoder with grouped-query attention, under transformers' names."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, ClassVar, Literal
 
@@ -16,6 +17,8 @@ from engine.convert.families.quantization import Quantization
 from engine.convert.families.rope import Rope, YarnRope, gather_rope
 from engine.convert.weights import Weight
 from engine.errors import MoeboxError
+
+_FP8_SCALES = re.compile(r".*\.(self_attn\.(\w+\.)?([qkv]|kv|prob)_scale|input_scale)")
 
 
 class Decoder(Document):
@@ -39,6 +42,8 @@ class Decoder(Document):
     rms_norm_eps: Positive = 1e-6
     hidden_act: Literal["silu", "swish"] = "silu"
     attention_bias: bool = False
+    is_causal: Literal[True] = True
+    llama_4_scaling: Literal[None] = None
     tie_word_embeddings: bool = False
     rope_theta: Positive = 10000.0
     partial_rotary_factor: Positive = 1.0
@@ -123,6 +128,11 @@ class Decoder(Document):
 
     def leave_out(self, checkpoint: Checkpoint) -> Iterator[str]:
         """Discards the tensors that the file will not hold, and tells the user what of the model is left out."""
+        if checkpoint.discard_matching(_FP8_SCALES):
+            yield "k_scale, v_scale and their like are left out: they serve only engines that compute or cache in FP8"
+
+    def notes(self) -> Iterator[str]:
+        """What else the user should know of the file."""
         yield from ()
 
     def source_names(self, checkpoint: Checkpoint) -> tuple[str, str, str]:

@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator
 
-from engine.convert.checkpoint import Checkpoint
 from engine.convert.encoding import Tensor
-from engine.convert.families.decoder import Decoder
-from engine.convert.families.fields import Count, Positive
+from engine.convert.families.fields import CountOrZero, Positive
 from engine.convert.families.layer import Layer
 from engine.convert.families.mixture import Mixture
+from engine.convert.families.window import Windowed
 
 
-class Llama(Decoder):
+class _Llama(Windowed):
     architecture = "llama"
     pairs_halves = True
 
@@ -20,23 +19,21 @@ class Llama(Decoder):
         yield from layer.mlp("", "mlp", self.intermediate_size, self.hidden_size, self.mlp_bias)
 
 
-class Mistral(Llama):
-    sliding_window: Count | None = 4096
-
-    @property
-    def context(self) -> int:
-        """A `llama` file has no window, which makes no difference until the context is longer than it."""
-        return min(super().context, self.sliding_window or super().context)
-
-    def leave_out(self, checkpoint: Checkpoint) -> Iterator[str]:
-        if self.context < super().context:
-            yield f"the context is {self.context:,} tokens: past that the model's window slides, which is left out"
+class Llama(_Llama):
+    def slides(self, index: int) -> bool:
+        return False
 
 
-class Mixtral(Mistral, Mixture):
-    sliding_window: Count | None = None
+class Mistral(_Llama):
+    sliding_window: CountOrZero | None = 4096
+
+
+class Mixtral(_Llama, Mixture):
     rms_norm_eps: Positive = 1e-5
     rope_theta: Positive = 1e6
+
+    def slides(self, index: int) -> bool:
+        return True
 
     def feed_forward(self, layer: Layer) -> Iterator[Tensor]:
         source = "mlp" if layer.has("mlp.gate.weight") else "block_sparse_moe"

@@ -76,6 +76,7 @@ class GroupedMixture(Mixture):
         header.add_expert_weights_scale(self.routed_scaling_factor)
 
     def leave_out(self, checkpoint: Checkpoint) -> Iterator[str]:
+        yield from super().leave_out(checkpoint)
         for index in range(self.num_hidden_layers, self.num_hidden_layers + self.num_nextn_predict_layers):
             if checkpoint.discard(f"model.layers.{index}."):
                 yield f"layer {index} is left out: it serves only multi-token prediction, and changes no reply"

@@ -6,16 +6,20 @@ from typing import Literal
 from gguf import GGUFWriter
 
 from engine.convert.encoding import Tensor
-from engine.convert.families.decoder import Decoder
-from engine.convert.families.fields import Count
+from engine.convert.families.fields import Count, CountOrZero
 from engine.convert.families.layer import Layer
 from engine.convert.families.mixture import Mixture
+from engine.convert.families.window import Windowed
 
 
-class _Qwen(Decoder):
+class _Qwen(Windowed):
     max_position_embeddings: Count = 32768
-    use_sliding_window: Literal[False] = False
-    layer_types: tuple[Literal["full_attention"], ...] = ()
+    sliding_window: CountOrZero | None = 4096
+    use_sliding_window: bool = False
+    max_window_layers: CountOrZero = 28
+
+    def slides(self, index: int) -> bool:
+        return super().slides(index) if self.layer_types else index >= self.max_window_layers
 
 
 class Qwen2(_Qwen):
@@ -71,9 +75,15 @@ class Qwen2Moe(Qwen2, SharedMixture):
 
     norm_topk_prob: Literal[False] = False
 
+    def slides(self, index: int) -> bool:
+        return super().slides(index) if self.layer_types else index < self.max_window_layers and index % 2 == 0
+
 
 class Qwen3Moe(Qwen3, _QwenMixture):
     architecture = "qwen3moe"
 
     head_dim: Count | None = None
     norm_topk_prob: Literal[True]
+
+    def slides(self, index: int) -> bool:
+        return True

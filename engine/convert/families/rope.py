@@ -10,13 +10,15 @@ from pydantic import Field
 
 from engine.convert.documents import Document
 from engine.convert.encoding import Tensor
-from engine.convert.families.fields import Count, Positive
+from engine.convert.families.fields import Count, Positive, inexpressible
 
 _MAX_CONTEXT = 2**31 - 1
+_LIFTED = ("rope_theta", "partial_rotary_factor")
 
 
 class PlainRope(Document):
     rope_type: Literal["default"]
+    llama_4_scaling_beta: Literal[0] = 0
 
     def context(self, configured: int) -> int:
         return configured
@@ -96,9 +98,13 @@ def gather_rope(config: dict[str, Any]) -> dict[str, Any]:
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(given, dict):
         return config | {"rope_parameters": given}
+    if any(isinstance(value, dict) for value in given.values()):
+        raise inexpressible("rope_parameters", given, "one RoPE for all layers")
+    if isinstance(saved := config.get("rope_parameters"), dict):  # `rope_scaling` may have been added by hand
+        given = {key: saved[key] for key in _LIFTED if key in saved} | given
     given = {key: value for key, value in given.items() if value is not None}
     implied = {"rope_type": given.get("type", "default")}
     if original := config.get("original_max_position_embeddings", config.get("max_position_embeddings")):
         implied["original_max_position_embeddings"] = original
-    lifted = {key: given[key] for key in ("rope_theta", "partial_rotary_factor") if key in given}
+    lifted = {key: given[key] for key in _LIFTED if key in given}
     return config | lifted | {"rope_parameters": implied | given}

@@ -59,7 +59,7 @@ class TeleChat(Decoder):
         alpha = max(2.0 ** (doublings + 1) - 1, 1)
         return self.rope_theta * math.pow(alpha, self.head_size / max(self.head_size - 2, 1))
 
-    def leave_out(self, checkpoint: Checkpoint) -> Iterator[str]:
+    def notes(self) -> Iterator[str]:
         yield f"the context is {self.context:,} tokens: past that the model uses dynamic NTK, which is left out"
 
     def source_names(self, checkpoint: Checkpoint) -> tuple[str, str, str]:
