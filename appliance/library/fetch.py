@@ -1,7 +1,6 @@
 """Turns a REF into a GGUF file that the engine can run. What it cannot run is refused before any weight is fetched."""
 
 import contextlib
-import math
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from appliance.library.hubs import open_hub
 from appliance.library.hubs.connection import UNATTENDED
 from appliance.library.hubs.hub import Gone, Hub, Listing
 from appliance.library.job import Job
-from appliance.library.quants import choose_quant, quant_sizes, selected
+from appliance.library.quants import choose_quant, name_quants, selected
 from appliance.library.recommend import recommend
 from appliance.library.refs import AUTO, MIN_TPS, Ref
 from appliance.library.remote import RemoteModels, runnable_graph
@@ -97,12 +96,13 @@ class Fetch:
     @contextlib.contextmanager
     def _hub(self) -> Iterator[Hub]:
         with open_hub(self.ref.hub, self.home, UNATTENDED) as hub, self.job.woken_by(hub.connection.abort):
+            self.job.warn(hub.warnings)
             yield hub
 
     def _choose(self, hub: Hub, listing: Listing, wanted: str | None) -> Pin:
         if wanted == AUTO:
             wanted = _recommended(_surveyed(hub, listing, self.home, self.host))
-        if chosen := _read_chosen(hub, listing, wanted):
+        if chosen := _read_chosen(RemoteModels(hub, listing), listing, wanted):
             quant, model = chosen
             runnable_graph(model)
             by_path = {Path(path): file for path, file in listing.files.items()}
@@ -151,17 +151,14 @@ def read_remote(ref: Ref, machine: Machine | None) -> tuple[str, ModelFile, dict
             wanted = _recommended(view, or_smallest=True)
         elif wanted == AUTO:
             wanted = _recommended(_surveyed(hub, listing, home, None), or_smallest=True)
-        chosen = _read_chosen(hub, listing, wanted)
-    if chosen is None:
-        raise MoeboxError(
-            f"{ref.location} holds a checkpoint, which has no GGUF header to plan from",
-            "name a repo of its GGUF files, or pull it first",
-        )
-    quant, model = chosen
-    # A projector or an importance matrix has a type in its name too, but far less than a bit for each weight.
-    least = sum(math.prod(tensor.shape) for tensor in model.tensors.values()) // 8
-    sizes = quant_sizes({path: file.size for path, file in listing.files.items()})
-    return quant, model, {each: size for each, size in sizes if size > least}
+        remote = RemoteModels(hub, listing)
+        if not (chosen := _read_chosen(remote, listing, wanted)):
+            raise MoeboxError(
+                f"{ref.location} holds a checkpoint, which has no GGUF header to plan from",
+                "name a repo of its GGUF files, or pull it first",
+            )
+        quants = name_quants(remote.models()).items()
+    return *chosen, {quant: sum(file.size for file in remote.files(first)) for first, quant in quants}
 
 
 def delete_model(target: Path) -> None:
@@ -189,11 +186,10 @@ def _recommended(view: RepoView, *, or_smallest: bool = False) -> str:
     return best.quant
 
 
-def _read_chosen(hub: Hub, listing: Listing, wanted: str | None) -> tuple[str, ModelFile] | None:
+def _read_chosen(remote: RemoteModels, listing: Listing, wanted: str | None) -> tuple[str, ModelFile] | None:
     """The QUANT and the headers of the GGUF model that is meant, or None where the repo's checkpoint is."""
-    remote = RemoteModels(hub, listing)
-    named = selected(remote.candidates, wanted) if wanted else []
-    if is_checkpoint(listing.files) and not any(map(remote.may_be_model, named)):
+    if is_checkpoint(listing.files) and not (wanted and selected(remote.candidates, wanted, remote.may_be_model)):
         return None
     quant, first = choose_quant(listing.repo, remote.candidates, wanted, remote.may_be_model)
+    remote.fetch_openings(remote.candidates[first])
     return quant, remote.model(first)

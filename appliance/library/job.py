@@ -51,7 +51,8 @@ class Job:
         return (done_bytes - before) / (now - then) if now - then >= 1 else None
 
     def warn(self, warnings: Sequence[str]) -> None:
-        self.view = self.view.model_copy(update={"warnings": (*self.view.warnings, *map(escaped, warnings))})
+        told = dict.fromkeys((*self.view.warnings, *map(escaped, warnings)))
+        self.view = self.view.model_copy(update={"warnings": tuple(told)})
 
     def finish(self, state: JobState, failure: Failure | None = None) -> None:
         self.view = self.view.model_copy(update={"state": state, "failure": failure, "bytes_per_second": None})

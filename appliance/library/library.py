@@ -23,7 +23,7 @@ from appliance.planning.outlook import vacant
 from appliance.settings.daemon import read_settings
 from appliance.store import Store, StoredModel
 from appliance.views import JobView
-from engine.errors import MoeboxError
+from engine.errors import MoeboxError, has_controls
 
 MAX_SEARCH_CHARS = 200
 RANKED_SECONDS = 60  # looking at the hardware takes longer than a page should
@@ -79,7 +79,7 @@ class Library:
 
     def search(self, text: str, hub: HubName = DEFAULT_HUB) -> list[SearchHit]:
         words = " ".join(text.split())
-        if not words or len(words) > MAX_SEARCH_CHARS or not words.isprintable():
+        if not words or len(words) > MAX_SEARCH_CHARS or has_controls(words):
             raise MoeboxError(
                 f"cannot search for {text!r:.80}", f"give a part of a name, of up to {MAX_SEARCH_CHARS} characters"
             )

@@ -77,10 +77,8 @@ class Partial:
 
     def _read_ledger(self) -> list[int]:
         length = self.path.stat().st_size if self.path.exists() else 0
-        if not self._ledger.exists():  # earlier versions wrote in order, with none
-            return [min(max(length - piece.start, 0), len(piece)) for piece in self._pieces()]
-        data = self._ledger.read_bytes()
-        with contextlib.suppress(struct.error):
+        with contextlib.suppress(FileNotFoundError, struct.error):
+            data = self._ledger.read_bytes()
             piece_bytes, boot = _HEADER.unpack_from(data)
             counts = [count for (count,) in _COUNT.iter_unpack(data[_HEADER.size :])]
             if piece_bytes and len(counts) == -(-self.size // piece_bytes):

@@ -130,11 +130,7 @@ class Pulls:
             found = _pulls_of(wanted, jobs, models)
         for job in found:
             self.cancel(job.id)
-        with self.lock:  # an earlier version left a failed pull's bytes with no record
-            is_stray = not found and self._home.download_folder(wanted).exists()
-            if is_stray and all(job.model != wanted for job in self.unfinished()):
-                self._delete(wanted)
-        return bool(found) or is_stray
+        return bool(found)
 
     def _take_up(self) -> None:
         wanted, models = self._store.pulls(), {model.name: model for model in self._store.models()}
@@ -188,7 +184,6 @@ class Pulls:
 
     def _run(self, job: Job, fruitless: int) -> None:
         name, before = job.view.model, job.view.progress.done_bytes
-        work = unfinished(self._home, name)
         state, error = self._attempt(job)
         failure = Failure.of(error) if error else None
         try:
@@ -203,7 +198,7 @@ class Pulls:
                 timer = threading.Timer(later, self._try_again, (job, fruitless + 1))
                 timer.daemon = True
                 timer.start()
-            elif state in ("done", "cancelled") or (state == "failed" and not has_saved and not work.unrecorded()):
+            elif state in ("done", "cancelled") or (state == "failed" and not has_saved):
                 self._delete(name)
             elif state != "running":  # that one is for the next daemon
                 self._store.remove_pull(name)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from appliance.library.refs import AUTO
 from engine.errors import MoeboxError
-from engine.modelfile.shards import named_shards
+from engine.modelfile.shards import first_shard
 
 QUANT = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]+)*|B?F16|F32|FP16|(?:MX|NV)FP4\w*)(?![A-Z0-9])")
 
@@ -15,35 +15,31 @@ Candidates = Mapping[str, Sequence[str]]  # the files of each thing that may be 
 
 
 def list_candidates(paths: Iterable[str]) -> Candidates:
-    found: dict[str, list[str]] = {}
-    firsts: dict[Path, str] = {}
+    found: dict[Path, list[str]] = {}
     for path in sorted(path for path in paths if path.endswith(".gguf")):
-        if Path(path) not in firsts:
-            firsts |= dict.fromkeys(named_shards(Path(path)), path)
-        found.setdefault(firsts[Path(path)], []).append(path)
-    return found
+        found.setdefault(first_shard(Path(path)), []).append(path)
+    return {files[0]: files for files in found.values()}
 
 
-def selected(candidates: Candidates, wanted: str | None) -> list[str]:
-    """Those that `wanted` names, by type, by any shard's name, or else by their folder. Nothing names them all."""
+def selected(candidates: Candidates, wanted: str | None, is_model: Callable[[str], bool]) -> list[str]:
+    """The models that `wanted` names: by type or any shard's name, else by folder, else by type without its `UD-`."""
     if wanted is None:
-        return list(candidates)
-    named = [
-        first
-        for first, files in candidates.items()
-        if wanted.upper() == _label(first)
-        or any(wanted.lower() in (Path(file).name.lower(), _spell(file).lower()) for file in files)
-    ]
-    return named or [first for first in candidates if wanted.lower() == Path(first).parent.name.lower()]
+        return list(filter(is_model, candidates))
+    for found in (
+        [*(first for first in candidates if _label(first) == wanted.upper()), *_named(candidates, wanted)],
+        [first for first in candidates if Path(first).parent.name.lower() == wanted.lower()],
+        [first for first in candidates if _label(first) == f"UD-{wanted.upper()}"],
+    ):
+        if models := list(filter(is_model, found)):
+            return models
+    return []
 
 
 def choose_quant(
     repo: str, candidates: Candidates, wanted: str | None, is_model: Callable[[str], bool]
 ) -> tuple[str, str]:
-    """A QUANT that selects one model, and its first file. `is_model` costs a request, so it only settles a doubt."""
-    found = selected(candidates, wanted)
-    if len(found) > 1:
-        found = list(filter(is_model, found))
+    """A QUANT that selects one model, and its first file. A companion that is named is explained when it is read."""
+    found = selected(candidates, wanted, is_model) or _named(candidates, wanted or "")
     if len(found) == 1:
         label = _label(found[0])
         # Any other spelling is kept as it was given, so that the same REF finds this model again.
@@ -67,10 +63,12 @@ def no_model(repo: str) -> MoeboxError:
     return MoeboxError(f"{repo} has neither a model's GGUF file nor a checkpoint", "pull a repo that has one")
 
 
-def quant_sizes(file_sizes: Mapping[str, int]) -> list[tuple[str, int]]:
-    """The QUANT of each thing that may be a model, and the bytes of all its shards."""
-    candidates = list_candidates(file_sizes).items()
-    return [(_label(first) or _spell(first), sum(file_sizes[path] for path in files)) for first, files in candidates]
+def _named(candidates: Candidates, name: str) -> list[str]:
+    return [
+        first
+        for first, files in candidates.items()
+        if any(name.lower() in (Path(file).name.lower(), _spell(file).lower()) for file in files)
+    ]
 
 
 def _label(path: str) -> str | None:

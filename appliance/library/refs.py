@@ -2,13 +2,14 @@
 
 import os
 import re
+import string
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Literal
 from urllib.parse import unquote
 
-from engine.errors import MoeboxError
+from engine.errors import MoeboxError, has_controls
 
 HubName = Literal["huggingface", "modelscope"]
 
@@ -56,11 +57,11 @@ class Ref:
 
 def parse_ref(text: str, mirrors: Mapping[HubName, str | None] | None = None) -> Ref:
     """The pages of `mirrors` are recognised too, and those of the one that HF_ENDPOINT names."""
-    text = text.strip()
+    text = trimmed(text)
     if len(text) > MAX_REF_CHARS:
         raise MoeboxError(f"the REF has {len(text):,} characters, and the limit is {MAX_REF_CHARS:,}", "shorten it")
-    if not text.isprintable():
-        raise _not_a_ref(text)
+    if has_controls(text):
+        raise MoeboxError(f"{text!r:.200} does not name a model, since it has a control character", FORMS)
     if page := _page(text, mirrors or {}):
         return _parse_page(text, *page)
     if text.startswith("/"):
@@ -69,6 +70,12 @@ def parse_ref(text: str, mirrors: Mapping[HubName, str | None] | None = None) ->
     prefix, _, rest = text.partition(":")
     hub = next((hub for hub in SITES.values() if hub == prefix.lower()), None)
     return _on_hub(text, rest if hub else text, hub or DEFAULT_HUB)
+
+
+def trimmed(text: str) -> str:
+    """Without the spaces that pasting leaves around it. A wide one may also end the name of a real folder."""
+    path = text.strip(string.whitespace)
+    return path if path != text.strip() and os.path.lexists(path) else text.strip()
 
 
 def is_ref(text: str) -> bool:

@@ -3,6 +3,7 @@
 import struct
 import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import dropwhile, takewhile
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from gguf import GGUFValueType
 
+from appliance.library.hubs.connection import Unreachable
 from appliance.library.hubs.hub import Hub, Listing, RemoteFile
 from appliance.library.quants import list_candidates
 from engine.errors import MoeboxError
@@ -21,12 +23,16 @@ from engine.modelfile.metadata import Metadata, PackedStrings, Value
 from engine.modelfile.model import ModelFile, read_model
 from engine.modelfile.shards import named_shards
 from engine.text.tokenizer import check_tokenizer
+from engine.units import MIB
 
 TOKENS = "tokenizer.ggml.tokens"
 SAMPLE_BYTES = 1024
 KEY_COUNT = struct.Struct("<16xQ")
 FILLER = struct.Struct("<QIQ")  # a string under a key with no name
 ALIGNMENT = 4096  # a multiple of any that is in use
+REQUESTS = 16  # at once, each for a few KiB
+ALL_OPENINGS_BYTES, LEAST_OPENING_BYTES = 16 * MIB, 4096  # the more shards there are, the shorter each one's header is
+FEW_TENSORS = 100  # more than the layers for multi-token prediction have
 
 
 def runnable_graph(model: ModelFile) -> Graph:
@@ -90,6 +96,8 @@ class RemoteModels:
         self._hub, self._listing = hub, listing
         self.candidates = list_candidates(listing.files)
         self._openings: dict[str, bytes] = {}
+        share = ALL_OPENINGS_BYTES // max(1, sum(map(len, self.candidates.values())))
+        self._opening_bytes = min(max(share, LEAST_OPENING_BYTES), FIRST_READ)
         self._vocabulary: Vocabulary | None = None
         self._reading_whole = threading.Lock()
 
@@ -100,15 +108,30 @@ class RemoteModels:
         """A file's first bytes, which hold all the header of any shard but the first."""
         if path not in self._openings:
             file = self._listing.files[path]
-            self._openings[path] = self._hub.read(file, 0, min(file.size, FIRST_READ))
+            self._openings[path] = self._hub.read(file, 0, min(file.size, self._opening_bytes))
         return self._openings[path]
+
+    def fetch_openings(self, paths: Sequence[str]) -> None:
+        with ThreadPoolExecutor(REQUESTS, "openings") as requests:
+            list(requests.map(self.opening, paths))
+
+    def models(self) -> list[str]:
+        """The first file of each."""
+        self.fetch_openings(list(self.candidates))
+        return list(filter(self.may_be_model, self.candidates))
 
     def may_be_model(self, path: str) -> bool:
         """Judges from the opening. A damaged file passes, and is explained if it is chosen."""
         start, size = self.opening(path), self._listing.files[path].size
+        is_split = len(named_shards(Path(path))) > 1
         try:
-            keys, tensor_count = read_opening(lambda offset, length: start[offset : offset + length], size, path)
-            refuse_companion(keys, has_tensors=tensor_count > 0 or len(named_shards(Path(path))) > 1)
+            keys, tensor_count = read_opening(start, size, path)
+            refuse_companion(keys, has_tensors=tensor_count > 0 or is_split)
+            drafting = keys.under(keys.text("general.architecture", "")).integer("nextn_predict_layers", 0)
+            if drafting and tensor_count < FEW_TENSORS and not is_split:
+                self.model(path)  # only the tensors' names tell whether it has other layers too
+        except Unreachable:
+            raise
         except MoeboxError as error:
             return not isinstance(error, Companion)
         return True
@@ -133,7 +156,7 @@ class RemoteModels:
             return self._header(file, tally)
 
     def _header(self, file: RemoteFile, tally: Tally) -> Header:
-        return read_header(self._reader(file), file.size, file.path, tally)
+        return read_header(self._reader(file), file.size, file.path, tally, self._opening_bytes)
 
     def _reader(self, file: RemoteFile) -> ReadRange:
         def read(offset: int, length: int) -> bytes:

@@ -12,16 +12,16 @@ from pathlib import Path
 from appliance.home import Home, read_line, write_line
 from appliance.library.fetch import in_place
 from appliance.library.names import as_name, default_name
-from appliance.library.refs import Ref, full_path, parse_ref
+from appliance.library.refs import Ref, full_path, parse_ref, trimmed
 from appliance.library.unfinished import downloads_folder
 from appliance.library.views import FolderView, ScanView, Skipped
 from appliance.store import Store, StoredModel
 from appliance.views import Failure
-from engine.errors import MoeboxError, escaped
+from engine.errors import MoeboxError, escaped, has_controls
 from engine.modelfile.checkpoints import is_checkpoint
 from engine.modelfile.kinds import Companion
 from engine.modelfile.model import open_model
-from engine.modelfile.shards import named_shards
+from engine.modelfile.shards import first_shard, named_shards
 
 FOLDERS = "MOEBOX_LIBRARY"
 SEEN_FILE = "scanned.json"  # a file that is in it, and not in the library, was removed on purpose
@@ -58,7 +58,7 @@ class Scanner:
         """A folder that is named gives back the models that were removed, too."""
         if folder is not None and not (folder.startswith("/") and parse_ref(folder).is_local):
             raise MoeboxError(f"{folder!r:.200} is not a folder's full path", "give one that starts with /")
-        own = [full_path(text.strip()) for text in os.environ.get(FOLDERS, "").split(os.pathsep) if text.strip()]
+        own = [full_path(trimmed(text)) for text in os.environ.get(FOLDERS, "").split(os.pathsep) if text.strip()]
         with self._lock:
             was_idle = not self._queue
             # A named folder that gave nothing was a slip, and has been reported.
@@ -135,7 +135,7 @@ class Scanner:
 
 
 def _read(path: Path) -> StoredModel:
-    if not str(path).isprintable():
+    if has_controls(str(path)):
         raise MoeboxError(f"{path} has characters in its path that are not text", "rename it")
     return in_place("", Ref(str(path)), open_model(path))
 
@@ -171,7 +171,7 @@ def _walk(top: Path, home: Home, faults: dict[Path, MoeboxError]) -> Iterator[Pa
         firsts: dict[Path, Path] = {}
         for path in paths:
             if path.suffix.lower() == ".gguf" and path not in folders:
-                firsts.setdefault(named_shards(path)[0], path)
+                firsts.setdefault(first_shard(path), path)
         yield from firsts.values()
         if is_checkpoint(names) and not firsts:
             cause = f"{folder} is a checkpoint, which cannot run in place"

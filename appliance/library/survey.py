@@ -11,7 +11,7 @@ from appliance.library.hubs.connection import Unreachable
 from appliance.library.hubs.hub import Gone, Hub, Listing
 from appliance.library.quants import name_quants, no_model
 from appliance.library.recommend import quality
-from appliance.library.remote import RemoteModels, runnable_graph
+from appliance.library.remote import REQUESTS, RemoteModels, runnable_graph
 from appliance.library.unfinished import all_records, downloads_folder, unfinished
 from appliance.library.views import QuantView, RepoView
 from appliance.views import Failure
@@ -25,9 +25,8 @@ from engine.planner.plan import Plan
 from engine.planner.planner import Promised, plan_model
 from engine.settings import Settings
 
-REQUESTS = 16  # at once, each for a few KiB
 MODELS = 4  # read at once, each with its own header in memory
-MAX_FILES = 1000
+MAX_FILES = 16_384
 
 Look = Callable[[], tuple[Machine, Profile, Promised]]  # at the machine to judge for, which may take seconds
 
@@ -42,9 +41,7 @@ def survey(hub: Hub, listing: Listing, look: Look, publish: Callable[[RepoView],
         )
     with ThreadPoolExecutor(REQUESTS, "openings") as requests, ThreadPoolExecutor(MODELS, "headers") as readers:
         try:
-            are_models = requests.map(remote.may_be_model, remote.candidates)
-            firsts = [first for first, is_model in zip(remote.candidates, are_models, strict=True) if is_model]
-            if not firsts:
+            if not (firsts := remote.models()):
                 return _checkpoint(hub, listing)
             rows = {first: _row(listing, remote, first, quant) for first, quant in name_quants(firsts).items()}
             rows = dict(sorted(rows.items(), key=lambda item: item[1].size_bytes))

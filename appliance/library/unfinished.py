@@ -1,7 +1,6 @@
 """An unfinished pull's folder: a record of what it is fetching, and the bytes so far."""
 
 import contextlib
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,16 +57,7 @@ class Unfinished:
         for file in self._files():
             if _identity(file) not in wanted:
                 Partial(self.files / file.safe_path(), file.size).discard()
-        for folder in self.unrecorded():
-            if folder.name == pin.files[0].revision and not self.files.exists():
-                folder.rename(self.files)
-            else:
-                shutil.rmtree(folder)
         self._write(Record(name=name, source=source, pin=pin, is_settled=True))
-
-    def unrecorded(self) -> list[Path]:
-        """What earlier versions saved, which is in a folder named for the revision."""
-        return list(self.folder.glob("[0-9a-f]" * 40 + "*"))
 
     def progress(self) -> Progress:
         files = self._files()

@@ -63,6 +63,7 @@ class Hub(ThreadingHTTPServer):
         self.url = self.address + PREFIX
         self.repos, self.history, self.faults, self.api_faults, self.seen = {}, {}, [], [], []
         self.fault = lambda first: None
+        self.excuse = b"", {}  # the body and headers of a fault's status
         self.architectures = {}  # that a search reports, by repo
         self.page_size = 1000
         self.delay, self.bytes_a_second = 0, float("inf")  # of each reply
@@ -113,7 +114,7 @@ class _Handler(BaseHTTPRequestHandler):
         if file:
             self.download(*file)
         elif hub.api_faults:
-            self.reply(hub.api_faults.pop(0))
+            self.reply(hub.api_faults.pop(0), *hub.excuse)
         elif (answer := self.answer(path, query)) is None:
             self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
         else:
@@ -158,7 +159,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def send_range(self, data, first, last, fault):
         if isinstance(fault, int):
-            return self.reply(fault, headers={"RateLimit": '"resolvers";r=0;t=0'})
+            body, headers = self.server.excuse
+            return self.reply(fault, body, headers | {"RateLimit": '"resolvers";r=0;t=0'})
         if fault in ("ignore range", "page"):
             return self.reply(200, data if fault == "ignore range" else b"<html>Sign in to this network</html>")
         body = data[first : last + 1]
@@ -185,7 +187,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(sip)
 
 
-@functools.lru_cache(512)
+@functools.lru_cache(2048)
 def _sha256(data):
     return hashlib.sha256(bytes(data.path) if isinstance(data, OnDisk) else data).hexdigest()
 

@@ -6,17 +6,20 @@ import re
 import socket
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import httpx
 
+from appliance.library.hubs.reasons import read_reason
 from appliance.library.job import Interrupted
+from appliance.settings.daemon import MASK
 from engine.errors import MoeboxError
 
 CONNECT_SECONDS = 10
 STALL_SECONDS = 30
+MAX_REASON_CHARS = 300
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,17 @@ class Unreachable(MoeboxError):
 
 
 class Connection:
-    def __init__(self, headers: Mapping[str, str], proxy: str | None, patience: Patience) -> None:
+    def __init__(
+        self, address: str, token: str | None, proxy: str | None, patience: Patience, token_cookie: str | None = None
+    ) -> None:
+        """A request has one Authorization header. A password in the address takes it, ahead of the token."""
+        url = httpx.URL(address)
+        self.endpoint = str(url.copy_with(userinfo=b"")).rstrip("/")  # addresses are logged and quoted
+        self.has_password = bool(url.userinfo)
+        self._secrets = list(filter(None, (token, url.password)))
+        auth = (url.username, url.password) if self.has_password else None
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        headers |= {"Cookie": f"{token_cookie}={token}"} if token and token_cookie else {}
         self.patience = patience
         self.received = 0  # only whether it has changed matters, so threads may race
         self._aborted = threading.Event()
@@ -53,7 +66,7 @@ class Connection:
         timeout = httpx.Timeout(min(_stall_seconds(), patience.longest_stall), connect=CONNECT_SECONDS)
         try:
             # httpx drops Authorization and Cookie on a redirect to another host.
-            self._http = httpx.Client(headers=headers, proxy=proxy, follow_redirects=True, timeout=timeout)
+            self._http = httpx.Client(auth=auth, headers=headers, proxy=proxy, follow_redirects=True, timeout=timeout)
         except (ImportError, ValueError, httpx.InvalidURL):  # their messages may quote a password
             raise MoeboxError(
                 "the proxy in ALL_PROXY, HTTPS_PROXY or HTTP_PROXY cannot be used", "give one like http://host:3128"
@@ -80,10 +93,18 @@ class Connection:
         self.sleep()
         try:
             with self._http.stream("GET", url, headers=headers, extensions={"trace": self._watch}) as response:
-                raise_if_transient(response.status_code, response.headers)
+                raise_if_transient(response.status_code, response.headers, lambda: self.explain(response))
                 yield response
         except (httpx.RequestError, httpx.InvalidURL) as error:
             raise Transient(str(error) or type(error).__name__) from error
+
+    def explain(self, response: httpx.Response, reason: str | None = None) -> str:
+        """Its status, with the hub's own reason. That is read from the response unless it is given."""
+        reason = read_reason(response) if reason is None else reason
+        for secret in self._secrets:
+            reason = reason.replace(secret, MASK)
+        reason = " ".join(reason.split())[:MAX_REASON_CHARS]
+        return f"HTTP {response.status_code}: {reason}" if reason else f"HTTP {response.status_code}"
 
     def _watch(self, _: str, event: Mapping[str, Any]) -> None:
         """Learns of each socket as it opens, since a hub may stall before it sends any header."""
@@ -119,11 +140,11 @@ class Retries:
         self._failures += 1
 
 
-def raise_if_transient(status: int, headers: Mapping[str, str]) -> None:
+def raise_if_transient(status: int, headers: Mapping[str, str], explain: Callable[[], str] = str) -> None:
     if status in (408, 429) or status >= 500:
         asked = re.search(r"\bt=(\d{1,9})", headers.get("RateLimit", "")) if status == 429 else None
         asked = asked or re.fullmatch(r"(\d{1,9})", headers.get("Retry-After", ""))
-        raise Transient(f"HTTP {status}", int(asked[1]) if asked else 0)
+        raise Transient(explain(), int(asked[1]) if asked else 0)
 
 
 def _stall_seconds() -> float:

@@ -14,11 +14,12 @@ from pydantic import TypeAdapter, ValidationError
 from appliance.library.hubs.connection import Connection, Patience, Retries, Transient
 from appliance.library.views import SearchHit
 from appliance.settings.daemon import DaemonSettings
-from engine.errors import MoeboxError
+from engine.errors import MoeboxError, has_controls
 from engine.units import MIB, format_bytes
 
 MAX_REPLY_BYTES = 16 * MIB
 SEARCH_HITS = 30
+OTHER_REFUSAL = "try again once that is settled, or use another repo or mirror"
 
 T = TypeVar("T")
 
@@ -34,7 +35,7 @@ class RemoteFile:
     def safe_path(self) -> PurePosixPath:
         """To join to a folder or an address."""
         path = PurePosixPath(self.path)
-        if path.is_absolute() or ".." in path.parts or not path.parts or not self.path.isprintable():
+        if path.is_absolute() or ".." in path.parts or not path.parts or has_controls(self.path):
             raise MoeboxError(
                 f"the hub lists a file named {self.path!r:.200}, outside its repo", "do not use this repo"
             )
@@ -57,8 +58,12 @@ class IgnoresRanges(Exception):
 
 
 class Hub(abc.ABC):
-    endpoint: str
     connection: Connection
+    warnings: tuple[str, ...] = ()  # about its settings
+
+    @property
+    def endpoint(self) -> str:
+        return self.connection.endpoint
 
     @abc.abstractmethod
     def __init__(self, settings: DaemonSettings, patience: Patience) -> None: ...
@@ -116,7 +121,10 @@ class Hub(abc.ABC):
                 raise Transient(f"the server sent {length} bytes for a file of {file.size}")
             return 0
         if response.status_code == 404:
-            raise Gone(f"the hub no longer serves {file.path} at revision {file.revision:.12}", "pull it again")
+            told = self.connection.explain(response)
+            raise Gone(
+                f"the hub no longer serves {file.path} at revision {file.revision:.12} ({told})", "pull it again"
+            )
         if response.status_code != 206:
             raise self.refusal(file.repo, response)
         sent = re.fullmatch(r"bytes (\d{1,19})-\d+/(\d+|\*)", response.headers.get("Content-Range", ""))
@@ -130,7 +138,7 @@ class Hub(abc.ABC):
     def _search(self, url: str, shape: type[T]) -> T:
         def refusal(response: httpx.Response) -> MoeboxError:
             return MoeboxError(
-                f"{urlsplit(self.endpoint).hostname} does not answer searches (HTTP {response.status_code})",
+                f"{urlsplit(self.endpoint).hostname} does not answer searches ({self.connection.explain(response)})",
                 "check the token and the mirror in the settings, or give the repo's name or its page's address",
             )
 

@@ -4,6 +4,7 @@ huggingface_hub's session is global, so it cannot take a proxy that changes or b
 finds the token that `hf auth login` has left.
 """
 
+import os
 from typing import Annotated
 from urllib.parse import quote, urlencode, urlsplit
 
@@ -11,14 +12,16 @@ import httpx
 from pydantic import BaseModel, Field, NonNegativeInt
 
 from appliance.library.hubs.connection import Connection, Patience
-from appliance.library.hubs.hub import SEARCH_HITS, Hub, Listing, RemoteFile
+from appliance.library.hubs.hub import OTHER_REFUSAL, SEARCH_HITS, Hub, Listing, RemoteFile
 from appliance.library.views import SearchHit
 from appliance.settings.daemon import DaemonSettings
 from engine.errors import MoeboxError
 from engine.families import FAMILIES
+from engine.modelfile.kinds import COMPANION_ARCHITECTURES
 
 SITE = "https://huggingface.co"
 MAX_PAGES = 50  # of 1,000 entries
+UNSENT = "the Hugging Face token is not sent, since the password in the mirror's address needs the same header"
 
 
 class _Commit(BaseModel):
@@ -53,13 +56,15 @@ class HuggingFace(Hub):
     def __init__(self, settings: DaemonSettings, patience: Patience) -> None:
         from huggingface_hub import get_token
 
-        token = settings.hf_token or get_token()
+        address = settings.hf_endpoint or SITE
+        # A mirror that only Moebox was told of was never trusted with the token of `hf auth login`.
+        is_trusted = address == SITE or os.environ.get("HF_ENDPOINT", "").strip()
+        token = settings.hf_token or (get_token() if is_trusted else None)
         if token and not (token.isascii() and token.isprintable()):  # the HTTP library's error would quote it
             raise MoeboxError("the Hugging Face token cannot travel in an HTTP header", "run `hf auth login` again")
         self._has_token = bool(token)
-        self.endpoint = settings.hf_endpoint or SITE
-        headers = {"Authorization": f"Bearer {token}"} if token else {}
-        self.connection = Connection(headers, settings.hub_proxy, patience)
+        self.connection = Connection(address, token, settings.hub_proxy, patience)
+        self.warnings = (UNSENT,) if token and self.connection.has_password else ()
 
     def listing(self, repo: str) -> Listing:
         api = f"{self.endpoint}/api/models/{repo}"
@@ -87,16 +92,25 @@ class HuggingFace(Hub):
     def refusal(self, repo: str, response: httpx.Response) -> MoeboxError:
         give_token = "set HF_TOKEN, or the Hugging Face token in the settings, to an access token"
         accept = f"accept its licence at {SITE}/{repo}"
-        if response.headers.get("X-Error-Code") == "GatedRepo":
-            if not self._has_token:
-                return MoeboxError(f"{repo} is gated, and there is no token", f"{accept}, and {give_token}")
-            if response.status_code == 401:
-                return MoeboxError(f"{repo} is gated, and the hub rejects the token", f"{give_token} that is valid")
-            return MoeboxError(f"{repo} is gated, and the token's account has no access to it", accept)
-        return MoeboxError(
-            f"the hub does not serve {repo} (HTTP {response.status_code})",
-            f"check the spelling; for a private repo, {give_token} that can read it",
-        )
+        status, told = response.status_code, self.connection.explain(response)
+        cause = f"the hub does not serve {repo} ({told})"
+        if status not in (401, 403, 404):
+            return MoeboxError(cause, OTHER_REFUSAL)
+        if self.connection.has_password:
+            return MoeboxError(
+                ", and ".join((cause, *self.warnings)),
+                "check the spelling and the password; a gated or private repo needs a token, so give that to the "
+                "mirror itself, or use a mirror with no password",
+            )
+        if response.headers.get("X-Error-Code") != "GatedRepo":
+            return MoeboxError(cause, f"check the spelling; for a private repo, {give_token} that can read it")
+        if not self._has_token:
+            return MoeboxError(f"{repo} is gated, and there is no token ({told})", f"{accept}, and {give_token}")
+        if status == 401:
+            return MoeboxError(
+                f"{repo} is gated, and the hub rejects the token ({told})", f"{give_token} that is valid"
+            )
+        return MoeboxError(f"{repo} is gated, and the token's account has no access to it ({told})", accept)
 
 
 def _hit(found: _Found) -> SearchHit:
@@ -108,6 +122,6 @@ def _hit(found: _Found) -> SearchHit:
         gated=bool(found.gated),
         architecture=gguf.architecture,
         parameters=gguf.total,
-        # For some repos the hub describes the projector beside the model.
-        supported=None if gguf.architecture in (None, "clip") else gguf.architecture in FAMILIES,
+        # For some repos the hub describes the projector or the draft beside the model.
+        supported=None if gguf.architecture in (None, *COMPANION_ARCHITECTURES) else gguf.architecture in FAMILIES,
     )

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt
 from pydantic.alias_generators import to_pascal
 
 from appliance.library.hubs.connection import Connection, Patience
-from appliance.library.hubs.hub import SEARCH_HITS, Hub, Listing, RemoteFile
+from appliance.library.hubs.hub import OTHER_REFUSAL, SEARCH_HITS, Hub, Listing, RemoteFile
 from appliance.library.refs import Ref
 from appliance.library.views import SearchHit
 from appliance.settings.daemon import DaemonSettings
@@ -37,6 +37,7 @@ class _Tree(_Legacy):
 
 class _Listed(_Legacy):
     data: _Tree | None
+    message: str | None = None
 
 
 class _Found(BaseModel):
@@ -58,16 +59,15 @@ class ModelScope(Hub):
     def __init__(self, settings: DaemonSettings, patience: Patience) -> None:
         token = settings.modelscope_token
         self._has_token = bool(token)
-        self.endpoint = settings.modelscope_endpoint or SITE
-        # Its older routes read the cookie, and its newer ones the header.
-        headers = {"Authorization": f"Bearer {token}", "Cookie": f"m_session_id={token}"} if token else {}
-        self.connection = Connection(headers, settings.hub_proxy, patience)
+        # Its routes for files read the cookie, and its newer ones the header.
+        address = settings.modelscope_endpoint or SITE
+        self.connection = Connection(address, token, settings.hub_proxy, patience, token_cookie="m_session_id")
 
     def listing(self, repo: str) -> Listing:
         url = f"{self.endpoint}/api/v1/models/{repo}/repo/files?Revision={BRANCH}&Recursive=True"
         listed, response = self._list(repo, url, _Listed)
         if not listed.data or not (entries := listed.data.files):
-            raise self.refusal(repo, response)
+            raise self.refusal(repo, response, listed.message or "")
         if len(entries) > MAX_ENTRIES:
             raise MoeboxError(
                 f"ModelScope lists only the first {MAX_ENTRIES + 1:,} files of {repo}",
@@ -94,19 +94,23 @@ class ModelScope(Hub):
         query = urlencode({"Revision": file.revision, "FilePath": file.safe_path()})
         return f"{self.endpoint}/api/v1/models/{file.repo}/repo?{query}"
 
-    def refusal(self, repo: str, response: httpx.Response) -> MoeboxError:
+    def refusal(self, repo: str, response: httpx.Response, reason: str | None = None) -> MoeboxError:
         give_token = "set MODELSCOPE_API_TOKEN, or the ModelScope token in the settings, to an access token"
         ask = f"ask for access at {SITE}/models/{repo}"
-        if response.status_code not in (401, 403):
-            return MoeboxError(
-                f"ModelScope does not serve {repo} (HTTP {response.status_code})",
-                f"check the spelling; for a private repo, {give_token} that can read it",
-            )
+        status, told = response.status_code, self.connection.explain(response, reason)
+        if status not in (401, 403):
+            misspelt = f"check the spelling; for a private repo, {give_token} that can read it"
+            remedy = misspelt if status in (200, 404) else OTHER_REFUSAL
+            return MoeboxError(f"ModelScope does not serve {repo} ({told})", remedy)
+        if status == 401 and self.connection.has_password:
+            return MoeboxError(f"the mirror does not serve {repo} ({told})", "check its password, and the token")
         if not self._has_token:
-            return MoeboxError(f"{repo} is restricted, and there is no token", f"{ask}, and {give_token}")
-        if response.status_code == 401:
-            return MoeboxError(f"{repo} is restricted, and ModelScope rejects the token", f"{give_token} that is valid")
-        return MoeboxError(f"{repo} is restricted, and the token's account has no access to it", ask)
+            return MoeboxError(f"{repo} is restricted, and there is no token ({told})", f"{ask}, and {give_token}")
+        if status == 401:
+            return MoeboxError(
+                f"{repo} is restricted, and ModelScope rejects the token ({told})", f"{give_token} that is valid"
+            )
+        return MoeboxError(f"{repo} is restricted, and the token's account has no access to it ({told})", ask)
 
 
 def _spelled(repo: str) -> str:

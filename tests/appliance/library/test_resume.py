@@ -183,13 +183,9 @@ def test_the_later_tries_are_bounded_too(library, restart, hub, store, weights, 
     assert [(job.state, job.progress.done_bytes) for job in restart().jobs()] == [("paused", len(weights) // 2)]
 
 
-def test_what_an_earlier_version_saved_is_resumed(library, restart, hub, home, store, weights, pieces):
-    folder = home.download_folder("tiny") / hub.revision("org/tiny")
-    folder.mkdir(parents=True)
-    (folder / f"{FILE}.part").write_bytes(weights[:-1000])
-    store.add_pull("tiny", "org/tiny")
-    assert ended(restart()).state == "done" and pulled(store) == weights
-    assert hub.ranges(FILE)[1:] == [f"bytes={len(weights) - 1000}-{len(weights) - 1}"]
+def test_bytes_that_have_lost_their_ledger_are_not_trusted(tmp_path):
+    (tmp_path / "m.gguf.part").write_bytes(bytes(100))
+    assert partial.Partial(tmp_path / "m.gguf", 100).gaps() == [(0, 100)]
 
 
 def test_a_failure_at_the_very_end_fetches_nothing_again(pull, library, hub, store, weights, monkeypatch):
