@@ -23,7 +23,7 @@ from appliance.library.unfinished import all_records, unfinished
 from appliance.store import Store, StoredModel
 from appliance.views import Failure, JobState, JobView
 from engine.errors import MoeboxError
-from engine.modelfile.shards import named_shards
+from engine.modelfile.shards import model_name, named_shards
 
 KEPT_JOBS = 50  # that have ended and hold no bytes
 CLOSE_SECONDS = 1
@@ -69,6 +69,10 @@ class Pulls:
                 return needless.view
             if not same and (holder := by_name(models).get(name)):
                 raise _taken(name, holder.source)
+            target = self._home.model_file(name)
+            for model in models:
+                if model.name != name and (model.path.parent, model_name(model.path)) == (target.parent, target.stem):
+                    raise _taken(name, f"the file of {model.name}")
             # A model whose file has gone is fetched as it was, and `auto` must not turn from the bytes that are saved.
             source = same[0].source if same else begun[0].source if begun else str(ref)
             with explained("write"):

@@ -122,6 +122,7 @@ def test_the_limits_hold_for_all_shards_together(tmp_path):
     assert f"the limit is {MAX_TENSORS:,}" in refusal(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_most_shards_open_and_one_more_is_refused(tmp_path):
     tensors = {str(index): ONE["t"] for index in range(MAX_SHARDS)}
     paths = headers.write_shards(

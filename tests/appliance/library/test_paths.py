@@ -1,4 +1,4 @@
-"""A path may hold any character but a control character."""
+"""The paths of models: they may hold any character but a control character, and a pull takes none that is in use."""
 
 import pytest
 
@@ -51,3 +51,13 @@ def test_the_command_for_a_checkpoint_shows_the_folder_as_it_is(tmp_path):
 def test_a_control_character_is_named_and_refused(control):
     with pytest.raises(MoeboxError, match="control character"):
         parse_ref(f"/my{control}models/m.gguf")
+
+
+def test_a_pull_never_writes_over_another_models_file(pull, home, store, weights):
+    """As after a damaged store, when the files in the data folder have been scanned back in."""
+    (path := home.model_file("tiny")).parent.mkdir(exist_ok=True)
+    path.write_bytes(own := weights + b"of my own")
+    assert pull(path, "mine").state == "done"
+    with pytest.raises(MoeboxError, match="taken by the file of mine"):
+        pull("org/tiny")
+    assert path.read_bytes() == own
