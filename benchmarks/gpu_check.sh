@@ -12,6 +12,10 @@ python=${PYTHON:-python3}
 [[ -z ${PYTHON:-} && -x .venv/bin/python ]] && python=$PWD/.venv/bin/python
 export PYTHONPATH=$PWD:$work/site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 export MOEBOX_HOME=$work/home MOEBOX_KERNEL_CACHE=$work/kernels MOEBOX_TEST_GPU=1
+on_card=("$python") few=() sizes=()
+if [[ -n ${REHEARSE:-} ]]; then # on a stand-in for the driver, at sizes that the emulator can take
+  on_card+=(-m tests.support.gpu.rehearsal) few=(--short) sizes=(--caps 1GiB --prompt 40 --steps 3)
+fi
 unset CI # a test of what this machine lacks is skipped
 
 give_up() {
@@ -31,7 +35,7 @@ prepare() {
   fi
   "$python" -c 'import cuda.pathfinder, docker, gguf, pydantic, pynvml, pytest, regex, sentencepiece, torch, transformers, typer' ||
     give_up "a package is missing: install it, or put its wheel in .whl/ (docs/gpu.md has the command)"
-  "$python" -c 'from engine.backends.cuda.driver_api import driver; driver()' 2>"$work/driver.log" ||
+  "${on_card[@]}" -c 'from engine.backends.cuda.driver_api import driver; driver()' 2>"$work/driver.log" ||
     give_up "there is no GPU to check: $(tail -n 1 "$work/driver.log")"
   # The tests import the tree, so it gets the built module; and Moebox reads its version from the installed metadata.
   local built=$work/built digest
@@ -50,21 +54,22 @@ prepare() {
 # Usage: tests MARKERS. Each result is printed as it comes. Each process takes 2 GiB of the card, and NVRTC most of the time.
 tests() {
   local room workers=()
-  room=$("$python" -c 'from appliance.hardware.detect import detect_machine as d
+  room=$("${on_card[@]}" -c 'from appliance.hardware.detect import detect_machine as d
 print(min([12, *(max(1, (gpu.free_mib or 0) >> 11) for gpu in d().gpus)]))')
   "$python" -c 'import xdist' 2>/dev/null && workers=(-n "$(($(nproc) < room ? $(nproc) : room))")
-  in_time "$python" -m pytest -v --noconftest --tb=short "${workers[@]}" -m "$1" \
+  in_time "$python" -m pytest ${REHEARSE:+-p tests.support.gpu.rehearsal} -v --noconftest --tb=short "${workers[@]}" -m "$1" \
     tests/engine/gpu/test_{ops,queries,models,trust,kernel_cache}.py
 }
 
 # Usage: speed SHAPE [OPTION...]. The file is flushed, or the kernel would write it back during the timings.
 speed() {
+  [[ -z ${REHEARSE:-} ]] || set -- tiny
   local file=$work/$1.gguf
   [[ -f $file ]] || {
     in_time "$python" -m benchmarks.shape_gguf "$1" "$file.part" --fill "${@:2}" && in_time sync "$file.part" &&
       mv "$file.part" "$file"
   } || return
-  in_time "$python" -m benchmarks.gpu_speed "$file"
+  in_time "${on_card[@]}" -m benchmarks.gpu_speed "$file" "${sizes[@]}"
 }
 
 run_part() {
@@ -72,8 +77,8 @@ run_part() {
     reply)
       [[ -z ${MODEL:-} || -e $MODEL ]] || give_up "there is no file $MODEL: correct MODEL"
       local status=0
-      in_time "$python" -m benchmarks.gpu_reply "${MODEL:-$work/granite-q8_0.gguf}" || status=$?
-      in_time "$python" -m appliance doctor && return "$status"
+      in_time "${on_card[@]}" -m benchmarks.gpu_reply "${MODEL:-$work/granite-q8_0.gguf}" "${few[@]}" || status=$?
+      in_time "${on_card[@]}" -m appliance doctor && return "$status"
       ;;
     kernels) tests "not full" ;;
     speed) speed qwen3-30b-a3b ;;
@@ -98,7 +103,7 @@ for part; do
     124 | 137) verdict="was cut short" failed=1 ;;
     *) verdict="failed or missed an aim" failed=1 ;;
   esac
-  echo "$part $verdict, in $((SECONDS - deadline + PART_SECONDS)) s: see $results/$part.log" | tee -a "$results/summary.txt"
+  echo "$part${REHEARSE:+ (emulated)} $verdict, in $((SECONDS - deadline + PART_SECONDS)) s: see $results/$part.log" | tee -a "$results/summary.txt"
   deadline=$((SECONDS + PART_SECONDS))
 done
 exit "$failed"

@@ -63,6 +63,7 @@ QWEN35_KEYS: dict[str, int | float | bool | str] = {
     "ssm.conv_kernel": 4, "ssm.state_size": HEAD, "ssm.group_count": DELTA_KEY_HEADS,
 }  # fmt: skip
 SHAPES = {
+    "tiny": Shape("qwen3moe", 2, 256, 2, 1, 8, 2, 256, 512, 512, extra=QWEN_KEYS),
     "deepseek-r1": Shape("deepseek2", 61, 7168, 128, 1, 256, 8, 2048, 129280, 163840, 2048, 3, 18432, R1_KEYS),
     "qwen2-57b-a14b": Shape("qwen2moe", 28, 3584, 28, 4, 64, 8, 2560, 151936, 32768, 20480, extra=QWEN_KEYS),
     "qwen3-30b-a3b": Shape("qwen3moe", 48, 2048, 32, 4, 128, 8, 768, 151936, 40960, extra=QWEN_KEYS),

@@ -19,8 +19,9 @@ from engine.backends.cpu import _native
 from engine.backends.cpu.selfcheck import trusted_kernels
 from engine.backends.cuda import cublas
 from engine.backends.cuda.backend import CudaBackend
+from engine.backends.cuda.device import traits_of
 from engine.backends.cuda.driver import releases_for
-from engine.backends.cuda.dry_run import needed_kernels, traits_of
+from engine.backends.cuda.dry_run import needed_kernels
 from engine.backends.cuda.kernel_cache import build
 from engine.backends.cuda.libraries import OLDEST_CARDS, MissingLibrary, usable_releases
 from engine.backends.cuda.nvrtc import Nvrtc

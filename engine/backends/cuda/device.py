@@ -42,6 +42,15 @@ class Traits:
     shared_bytes: int  # the most that one block can have
 
 
+# The most shared memory that a block can have, by compute capability. The others have 99 KiB.
+SHARED_KIB = {(6, 0): 48, (6, 1): 48, (6, 2): 48, (7, 0): 96, (7, 2): 96, (7, 5): 64, (8, 0): 163, (8, 7): 163}
+SHARED_KIB |= {(9, 0): 227, (10, 0): 227, (10, 3): 227, (11, 0): 227}
+
+
+def traits_of(capability: tuple[int, int], multiprocessors: int = 64, name: str = "") -> Traits:
+    return Traits(name, capability, multiprocessors, SHARED_KIB.get(capability, 99) << 10)
+
+
 @dataclass(frozen=True, order=True)
 class Kernel:
     file: str  # under `kernels/`

@@ -18,14 +18,6 @@ from engine.planner.footprint import FILLER_RING_BYTES
 from engine.planner.plan import Plan
 from engine.units import MIB
 
-# The most shared memory that a block can have, by compute capability. The others have 99 KiB.
-SHARED_KIB = {(6, 0): 48, (6, 1): 48, (6, 2): 48, (7, 0): 96, (7, 2): 96, (7, 5): 64, (8, 0): 163, (8, 7): 163}
-SHARED_KIB |= {(9, 0): 227, (10, 0): 227, (10, 3): 227, (11, 0): 227}
-
-
-def traits_of(capability: tuple[int, int], multiprocessors: int = 64, name: str = "") -> Traits:
-    return Traits(name, capability, multiprocessors, SHARED_KIB.get(capability, 99) << 10)
-
 
 class _AbsentDevice:
     """As much of a Device as laying a card out takes. Its streams are given no work."""

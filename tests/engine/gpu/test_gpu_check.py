@@ -23,8 +23,7 @@ WEB_PACKAGES = "flask gunicorn waitress docker httpx llguidance typer hypothesis
 
 
 def test_every_aim_is_measured(tmp_path):
-    shape = shape_gguf.Shape("qwen3moe", 2, 256, 2, 1, 8, 2, 256, 512, 512, extra=shape_gguf.QWEN_KEYS)
-    shape_gguf.write("tiny", shape, tmp_path / "tiny.gguf", filled=True)
+    shape_gguf.write("tiny", shape_gguf.SHAPES["tiny"], tmp_path / "tiny.gguf", filled=True)
     (machine, profile), cards = computer(1024), []
     machine = replace(machine, nodes=(replace(machine.nodes[0], cpus="0", cores=1, read_gbps=10),))
 

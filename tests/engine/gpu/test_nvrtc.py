@@ -8,8 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from engine.backends.cuda.device import GpuError, Kernel
-from engine.backends.cuda.dry_run import traits_of
+from engine.backends.cuda.device import GpuError, Kernel, traits_of
 from engine.backends.cuda.nvrtc import Nvrtc
 from engine.backends.cuda.source import KERNELS, by_file, whole_source
 from engine.modelfile.weight_types import WEIGHT_TYPES

@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from engine.backends.cuda.device import ALIGNMENT, GpuError, Kernel, VramTaken
-from engine.backends.cuda.dry_run import traits_of
+from engine.backends.cuda.device import ALIGNMENT, GpuError, Kernel, VramTaken, traits_of
 from engine.backends.cuda.source import by_file, whole_source
 from engine.units import GIB, round_up
 from tests.support.gpu.memory import Memory

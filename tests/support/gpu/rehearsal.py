@@ -1,10 +1,9 @@
 """Python, on a machine that seems to have one card: `python -m tests.support.gpu.rehearsal -m MODULE ...`, or `-c`.
 
 The driver and NVML are stand-ins, and the emulator runs the kernels. NVRTC and cuBLAS are opened for real, and NVRTC
-compiles all that is loaded. As a pytest plugin, it does the same for pytest's other processes.
+compiles all that is loaded. It is also a plugin, which does the same for each of pytest's processes.
 """
 
-import functools
 import runpy
 import sys
 from types import SimpleNamespace
@@ -49,16 +48,12 @@ class Rehearsal(StandIn):
         self.cards = (EmulatedDevice(8 * GIB),)
 
 
-begin = functools.cache(Rehearsal)
-
-
 def pytest_configure():
-    begin()
+    Rehearsal()
 
 
 if __name__ == "__main__":
-    sys.modules[__spec__.name] = sys.modules[__name__]  # so that the plugin finds the same card
-    begin()
+    Rehearsal()
     way, program, *sys.argv[1:] = sys.argv[1:]
     if way == "-c":
         exec(program)
