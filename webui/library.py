@@ -3,6 +3,7 @@
 from flask import Blueprint, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
+from appliance.library.refs import trimmed
 from engine.errors import MoeboxError
 from webui.context import models_in_use_first, services
 from webui.replies import go_to, stay_on
@@ -35,7 +36,7 @@ def pull() -> ResponseReturnValue:
 
 @blueprint.post("/scan")
 def scan() -> ResponseReturnValue:
-    services().library.scan(request.form.get("folder", "").strip() or None)
+    services().library.scan(trimmed(request.form.get("folder", "")) or None)
     return stay_on(url_for(".shelves"))
 
 

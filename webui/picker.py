@@ -3,7 +3,7 @@
 from flask import Blueprint, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from appliance.library.refs import MIN_TPS, HubName, is_ref
+from appliance.library.refs import MIN_TPS, HubName, is_ref, trimmed
 from engine.errors import MoeboxError
 from webui.context import services
 
@@ -36,7 +36,7 @@ def quants() -> str:
 
 
 def _query() -> str:
-    return request.args.get("q", "").strip()
+    return trimmed(request.args.get("q", ""))
 
 
 def _repo(*, refresh: bool = False) -> dict[str, object]:

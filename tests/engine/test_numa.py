@@ -27,24 +27,12 @@ from engine.planner.machine import Node
 from engine.planner.plan import NodeThreads
 from engine.planner.planner import plan_model
 from engine.settings import Settings
-from tests.support.engines import MACHINE, PROFILE, all_logits, load, random_tokens
+from tests.support.engines import MACHINE, PROFILE, all_logits, load, on_nodes, random_tokens
 from tests.support.models import tiny_gguf
 from tests.support.native import NATIVE, TESTS, build
 
 TOKENS = random_tokens(70)
 CPUS = tuple(sorted(os.sched_getaffinity(0)))
-
-
-def on_nodes(path, cores):
-    nodes = tuple(
-        Node(f"{8 * index}-{8 * index + count - 1}", count, 65536, 65536) for index, count in enumerate(cores)
-    )
-    model = open_model(path)
-    graph, settings = build_graph(model), Settings(context=512, cache_type="f32")
-    plan = plan_model(graph, replace(MACHINE, nodes=nodes), PROFILE, settings, outputs=128)
-    assert plan.residence == "arenas"
-    here = tuple(node.model_copy(update={"cpus": (), "allowed_cpus": CPUS}) for node in plan.nodes)
-    return model, graph, plan.model_copy(update={"nodes": here})
 
 
 @pytest.mark.parametrize("cores", [(1, 1), (2, 1, 1, 3)], ids=["two", "four"])

@@ -1,5 +1,6 @@
 """Backends on a plain machine, and ways to compare their logits."""
 
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -60,3 +61,17 @@ def log_softmax(logits):
 def mean_kl(expected, found):
     p, q = log_softmax(expected), log_softmax(found)
     return float((np.exp(p) * (p - q)).sum(-1).mean())
+
+
+def on_nodes(path, cores):
+    """A plan for pretended NUMA nodes, which all have this machine's CPUs."""
+    nodes = tuple(
+        Node(f"{8 * index}-{8 * index + count - 1}", count, 65536, 65536) for index, count in enumerate(cores)
+    )
+    model = open_model(path)
+    graph, settings = build_graph(model), Settings(context=512, cache_type="f32")
+    plan = plan_model(graph, replace(MACHINE, nodes=nodes), PROFILE, settings, outputs=128)
+    assert plan.residence == "arenas"
+    cpus = tuple(sorted(os.sched_getaffinity(0)))
+    here = tuple(node.model_copy(update={"cpus": (), "allowed_cpus": cpus}) for node in plan.nodes)
+    return model, graph, plan.model_copy(update={"nodes": here})

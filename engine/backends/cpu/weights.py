@@ -77,7 +77,6 @@ class HostWeights(MappedWeights):
             reads[read.shard, read.offset // PIECE].append(read)
         done, total = 0, sum(read.target.nbytes for each in reads.values() for read in each)
         with contextlib.ExitStack() as stack:
-            files = [stack.enter_context(path.open("rb", buffering=0)).fileno() for path in self._paths]
             copiers = [stack.enter_context(threads_on(node, min(node.threads, READERS))) for node in self._nodes]
             self._bind(copiers)
 
@@ -86,10 +85,11 @@ class HostWeights(MappedWeights):
                 shard, begin = piece[0].shard, min(read.offset for read in piece)
                 length = max(read.offset + read.target.nbytes for read in piece) - begin
                 self._fetch_piece(shard, begin, length)
-                for copy in [copiers[read.node].submit(self._read, files[shard], read) for read in piece]:
-                    copy.result()
-                self._maps[shard].madvise(mmap.MADV_DONTNEED, begin - begin % mmap.PAGESIZE, length)
-                os.posix_fadvise(files[shard], begin, length, os.POSIX_FADV_DONTNEED)
+                with self._paths[shard].open("rb", buffering=0) as file:  # there may be too many to keep open
+                    for copy in [copiers[read.node].submit(self._read, file.fileno(), read) for read in piece]:
+                        copy.result()
+                    self._maps[shard].madvise(mmap.MADV_DONTNEED, begin - begin % mmap.PAGESIZE, length)
+                    os.posix_fadvise(file.fileno(), begin, length, os.POSIX_FADV_DONTNEED)
                 return sum(read.target.nbytes for read in piece)
 
             for moved in stack.enter_context(ThreadPoolExecutor(READERS)).map(
@@ -98,9 +98,10 @@ class HostWeights(MappedWeights):
                 done += moved
                 if progress:
                     progress(done, total)
-            for file, mapped in zip(files, self._maps, strict=True):  # what lay across the ends of pieces
+            for path, mapped in zip(self._paths, self._maps, strict=True):  # what lay across the ends of pieces
                 mapped.madvise(mmap.MADV_DONTNEED)
-                os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED)
+                with path.open("rb", buffering=0) as file:
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         return None
 
     def _bind(self, copiers: Sequence[ThreadPoolExecutor]) -> None:

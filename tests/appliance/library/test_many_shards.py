@@ -1,6 +1,7 @@
 """A model in 1,148 shards, as one is published."""
 
 import os
+import resource
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from engine.modelfile.stamps import FileChanged
 from engine.units import MIB
 from tests.support import ggufs, headers
 from tests.support.daemon import environment, wait_for
+from tests.support.engines import on_nodes
 from tests.support.hub import OnDisk
 from tests.support.models import tiny_gguf
 from tests.support.serving import planned
@@ -56,6 +58,16 @@ def test_it_equals_the_whole_file_and_holds_no_file_open(published, gguf_file, m
     monkeypatch.setattr(mapping, "RECHECK_SECONDS", float("inf"))
     monkeypatch.setattr(os, "stat", lambda *given, stat=os.stat, **more: looks.append(given) or stat(*given, **more))
     assert (backend.run(STEP) == expected).all() and not looks
+
+
+def test_it_is_read_into_arenas_where_1024_files_may_be_open(published, gguf_file):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+    try:
+        backend = CpuBackend(*on_nodes(published[0], (1, 1)))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert (backend.run(STEP) == CpuBackend(*on_nodes(gguf_file, (1, 1))).run(STEP)).all()
 
 
 @pytest.mark.parametrize("count", [1, 40])
