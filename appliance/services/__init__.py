@@ -56,7 +56,9 @@ class Services:
             self.plans = PlanService(store, supervisor)
             self.offers = OfferService(store, supervisor)
             self.benchmarks = BenchmarkService(home, store, supervisor)
-            self.models = ModelService(store, supervisor, library, self.plans, self.logs, self.benchmarks, applier)
+            self.models = ModelService(
+                home, store, supervisor, library, self.plans, self.logs, self.benchmarks, applier
+            )
             self.jobs = JobService(library, self.benchmarks)
             self.config = stack.enter_context(contextlib.closing(ConfigService(applier, store, supervisor, library)))
             self._parts = stack.pop_all()

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from appliance.errors import Conflict, NotFound
+from appliance.home import Home
 from appliance.library.library import Library
 from appliance.library.names import by_name, check_name
 from appliance.services.applier import Applier
@@ -17,6 +18,7 @@ from appliance.services.plans import PlanService
 from appliance.settings.policy import Policy
 from appliance.store import Store, StoredModel
 from appliance.views import ModelView
+from appliance.workers.kernel_caches import delete_kernel_caches
 from appliance.workers.supervisor import Supervisor
 from engine.settings import Settings
 
@@ -24,6 +26,7 @@ from engine.settings import Settings
 class ModelService:
     def __init__(
         self,
+        home: Home,
         store: Store,
         supervisor: Supervisor,
         library: Library,
@@ -35,7 +38,7 @@ class ModelService:
         self._store, self._supervisor, self._library = store, supervisor, library
         self._plans, self._logs, self._benchmarks = plans, logs, benchmarks
         self._naming = threading.Lock()
-        self._applier = applier
+        self._home, self._applier = home, applier
 
     def all(self) -> list[ModelView]:
         return [self._view(model) for model in self._store.models()]
@@ -113,6 +116,7 @@ class ModelService:
         self._supervisor.dismiss(model.name, now=True)
         self._supervisor.wait_until_stopped(model.name)
         self._logs.delete(model.name)
+        delete_kernel_caches(model.name, self._home)
 
     @contextlib.contextmanager
     def visit(self, name: str, *, is_admins: bool) -> Iterator[tuple[str, Callable[[], str | None]]]:

@@ -50,6 +50,12 @@ def test_a_model_whose_file_cannot_be_deleted_stays_listed(services, monkeypatch
     assert [model.name for model in services.models.all()] == ["tiny"]
 
 
+def test_a_removed_model_leaves_no_compiled_kernels(services, home):
+    (home.kernel_caches("tiny") / "any").mkdir(parents=True)
+    services.models.remove("tiny")
+    assert not home.kernel_caches("tiny").exists()
+
+
 def test_a_pull_that_ends_while_the_removed_worker_stops_keeps_its_file(hub, services, gguf_file, monkeypatch):
     def pull_meanwhile(*_):
         job = services.library.pull("org/tiny")
