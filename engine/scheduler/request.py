@@ -59,9 +59,10 @@ class Request:
 
 class ContextError(MoeboxError):
     def __init__(self, prompt_tokens: int, context: int, *, exact: bool = True) -> None:
+        # Clients that compact know this error by its words: Anthropic's up to "maximum", and then OpenAI's.
         super().__init__(
-            f"the prompt has {'' if exact else 'about '}{prompt_tokens} tokens, "
-            f"and the context of {context} tokens must hold both the prompt and the reply",
+            f"prompt is too long: {'' if exact else 'about '}{prompt_tokens} tokens > {context - 1} maximum. "
+            f"This model's maximum context length is {context} tokens, which must hold both the prompt and the reply",
             "shorten the prompt, or start the model with a larger --context",
         )
 

@@ -40,8 +40,7 @@ def anthropic_error(status: int, message: str) -> dict[str, object]:
 def error_body(path: str, status: int, message: str, code: str | None, param: str | None = None) -> dict[str, object]:
     """The body of an error, in the form of the protocol that `path` belongs to."""
     if f"{path}/".startswith("/v1/messages/"):
-        # Anthropic's words, by which its clients know this error.
-        return anthropic_error(status, f"prompt is too long: {message}" if code == CONTEXT_EXCEEDED else message)
+        return anthropic_error(status, message)
     return openai_error(status, message, code, param)
 
 
@@ -51,4 +50,9 @@ def error_event(path: str, error: ApiError, sequence_number: int = 0) -> bytes:
     if path == "/v1/responses":
         body |= {"type": "error", "code": error.code, "message": str(error), "sequence_number": sequence_number}
     name = "event: error\n" if "type" in body else ""
-    return f"{name}data: {json.dumps(body)}\n\n".encode()
+    events = f"{name}data: {json.dumps(body)}\n\n"
+    if path == "/v1/responses" and error.code == CONTEXT_EXCEEDED:  # in a stream, Codex looks for it here
+        response = {"object": "response", "status": "failed", "error": {"code": error.code, "message": str(error)}}
+        failed = {"type": "response.failed", "response": response, "sequence_number": sequence_number + 1}
+        events += f"event: response.failed\ndata: {json.dumps(failed)}\n\n"
+    return events.encode()

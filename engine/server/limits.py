@@ -17,6 +17,8 @@ MAX_JSON_PARTS = 500_000  # objects, lists and keys; each takes a hundred times 
 # From one bracket or colon to the next, past any strings. One that is never closed ends the search.
 _PART = rb'(?:[^"\[{:]++|"[^"\\]*+(?:\\.[^"\\]*+)*+")*+[\[{:]'
 _TOO_MANY_PARTS = re.compile(rb"(?:%s){%d}+" % (_PART, MAX_JSON_PARTS + 1), re.DOTALL)
+# A whole surrogate pair, half of one, or an escaped backslash, which must not be taken for the start of either.
+_SURROGATES = re.compile(rb"\\(?:u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(u[dD][89a-fA-F][0-9a-fA-F]{2})|\\)")
 
 
 def address_too_long() -> ApiError:
@@ -34,7 +36,27 @@ def body_too_large(limit: int = MAX_BODY_BYTES) -> ApiError:
 
 
 def read_object(body: bytes) -> dict[str, Any]:
-    """A request's JSON. Its parts are counted before any is built."""
+    return read_mended(body)[0]
+
+
+def read_mended(body: bytes) -> tuple[dict[str, Any], bool]:
+    """A request's JSON, and whether U+FFFD stands for half of a surrogate pair in it.
+
+    An agent in JavaScript can cut a tool's output inside a character, and then sends that with every later turn.
+    """
+    try:
+        return _read(body), False
+    except ApiError as error:
+        if error.status != 400 or b'"tools"' not in body:
+            raise
+        mended = _SURROGATES.sub(lambda found: rb"\ufffd" if found[1] else found[0], body)
+        if mended == body or not (fields := _read(mended)).get("tools"):
+            raise
+        return fields, True
+
+
+def _read(body: bytes) -> dict[str, Any]:
+    """The parts are counted before any is built."""
     if sum(map(body.count, b"[{:")) > MAX_JSON_PARTS and _TOO_MANY_PARTS.match(body):
         cause = f"the request has more than the limit of {MAX_JSON_PARTS:,} objects, lists and keys"
         raise ApiError(413, "request_too_large", cause, "send a shorter one")

@@ -4,19 +4,17 @@ import itertools
 import json
 import re
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
 
 from engine.errors import MoeboxError
 from engine.settings import Reasoning
+from engine.text.efforts import Effort, efforts_in, nearest
 from engine.text.replies import CALL_FORMATS, THINKING
 from engine.text.replies.format import DISGUISE, THINK, CallFormat, Tool, in_call_order
 from engine.text.replies.parser import Expected, State
 from engine.text.replies.pieces import Json
 from engine.text.template import ChatTemplate
-
-Effort = Literal["low", "medium", "high"]
 
 
 @dataclass(frozen=True)
@@ -25,11 +23,13 @@ class Chat:
     tools: tuple[Tool, ...] = ()
     may_call: bool = True
     required: tuple[Tool, ...] = ()  # the reply must call one of these
+    allowed: tuple[str, ...] | None = None  # where given, only the tools of these names may be called
     parallel: bool = True
     schema: Json | None = None  # what the reply's text must fit
     think: bool | None = None
     effort: Effort | None = None
     prefill: str = ""  # the start of the answer, which the reply continues
+    thought: str = ""  # the reasoning before that start
     variables: Json = field(default_factory=dict)  # more for the template
 
 
@@ -54,6 +54,7 @@ _REMINDED = [{"role": "system", "content": "probe_rule"}, _ASKED, {"role": "syst
 
 _SWITCHES = ("enable_thinking", "thinking")  # each template has one of these names for it
 _MAX_NAMED = 8
+RESULT = "<tool_response>", "</tool_response>"  # by which Qwen's templates tell a result from the user's words
 
 
 class Dialect:
@@ -74,23 +75,29 @@ class Dialect:
         calls, quoted = (self._call_style if uses_calls else None) or (None, False)
         if any(message["role"] == "system" for message in messages[1:]) and not self._takes_late_system:
             messages = _fold_system(messages)
-        think = False if chat.prefill else self._think if chat.think is None else chat.think
+        thought = chat.thought if chat.prefill and self._thinking else ""
+        think = bool(thought) if chat.prefill else self._think if chat.think is None else chat.think
         switches: Json = {} if think is None else dict.fromkeys(_SWITCHES, think)
-        if effort := "low" if think is False else chat.effort:
+        if (asked := "none" if think is False else chat.effort) and (effort := nearest(asked, self._efforts)):
             switches["reasoning_effort"] = effort
         shown = chat.tools if calls else ()  # also where none may be called, so that the cached prefix holds
         if shown and calls and calls.describe and not self._shows_tools:
             messages = _extend_system(messages, calls.describe(shown))
         if messages[0]["role"] == "system" and self._drops_system:
             messages = _system_as_user(messages)
-        prompt = self._render(messages, shown, calls, quoted, switches | chat.variables)
-        prompt, opened, closed = self._set_reasoning(prompt, think)
+        try:
+            prompt = self._render(messages, shown, calls, quoted, switches | chat.variables)
+        except MoeboxError:
+            if (regular := _regular(messages)) == messages:
+                raise
+            prompt = self._render(regular, shown, calls, quoted, switches | chat.variables)
+        prompt, opened, closed = self._set_reasoning(prompt, think, thought)
         if chat.prefill and self._thinking:
             prompt += self._thinking.answer
         tools = {tool.name: tool for tool in shown if chat.may_call}
         state = State.TEXT if chat.prefill else State.REASONING if opened else State.START
         expected = Expected(self._thinking, state, calls if shown else None, tools, chat.parallel, not closed)
-        return prompt + chat.prefill, expected
+        return prompt + chat.prefill, replace(expected, allowed=chat.allowed)
 
     def omissions(self, chat: Chat) -> list[str]:
         """Warnings of what the template has no place for."""
@@ -103,12 +110,15 @@ class Dialect:
             warnings.append("the results of tools were left out of the prompt, since the chat template ignores them")
         return warnings
 
-    def _set_reasoning(self, prompt: str, think: bool | None) -> tuple[str, bool, bool]:
+    def _set_reasoning(self, prompt: str, think: bool | None, thought: str) -> tuple[str, bool, bool]:
         """Also says whether the prompt then ends inside the reasoning, and whether after it."""
         if not (tags := self._thinking):
             return prompt, False, False
         opened = prompt.rstrip().endswith(tags.opener)
         closed = prompt.rstrip().endswith(tags.closer) and not tags.answer  # there the closer ends any message
+        if thought and not closed:
+            opening = "" if opened else tags.opener + tags.gap
+            return prompt + opening + thought + tags.gap + tags.closer + tags.pause, False, True
         if think is False and not closed:
             return prompt + ("" if opened else tags.opener + tags.gap) + tags.closer + tags.pause, False, True
         # Only the setting forces it: agents ask every model to think, and one that cannot would never close the tag.
@@ -130,6 +140,17 @@ class Dialect:
     def _words(self) -> set[str]:
         """Among them is every variable that has an effect."""
         return {*_SWITCHES, *re.findall(r"\w+", f"{self._template.source} {self._template.tool_source}")}
+
+    @cached_property
+    def _efforts(self) -> list[Effort]:
+        """Those that the template takes, from the least."""
+        known: list[Effort] = []
+        for effort in efforts_in(self._template.source) if "reasoning_effort" in self._words else ():
+            with suppress(MoeboxError):
+                switches = dict.fromkeys(_SWITCHES, effort != "none")
+                self._render([_ASKED], (), None, False, {**switches, "reasoning_effort": effort})
+                known.append(effort)
+        return known
 
     @cached_property
     def _formats(self) -> list[CallFormat]:
@@ -204,6 +225,19 @@ def _extend_system(messages: list[Json], text: str) -> list[Json]:
     if first["role"] != "system":
         return [{"role": "system", "content": text}, *messages]
     return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
+
+
+def _regular(messages: list[Json]) -> list[Json]:
+    """For templates that want the user to speak first, and then each side in turn."""
+    turns: list[Json] = []
+    for role, group in itertools.groupby(messages, lambda message: message["role"]):
+        run = list(group)
+        if role in ("user", "assistant") and not any("tool_calls" in message for message in run[:-1]):
+            run = [run[-1] | {"content": "\n\n".join(message["content"] for message in run)}]
+        turns += run
+    start = turns[0]["role"] == "system"
+    asks = any(turn["role"] == "user" and not turn["content"].startswith(RESULT[0]) for turn in turns[start:][:1])
+    return turns if asks else [*turns[:start], {"role": "user", "content": ""}, *turns[start:]]
 
 
 def _system_as_user(messages: list[Json]) -> list[Json]:

@@ -10,7 +10,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from engine.text.dialect import Chat
+from engine.text.dialect import RESULT, Chat
 from engine.text.literals import literal_pattern
 from engine.text.replies import CALL_FORMATS, THINKING
 from engine.text.replies.pieces import Json
@@ -25,14 +25,13 @@ _BRACKETED = re.compile(r"[<\[\]].+[>\[\]]")
 
 _CALL_MARKERS = {marker for calls in CALL_FORMATS for marker in (*calls.markers, *(calls.value_tags or ()))}
 _THOUGHTS = "".join(tags.opener + tags.closer for tags in THINKING if not tags.answer)  # the rest also end a turn
-_RESULT = "<tool_response>", "</tool_response>"
 # Clients that run tools through the prompt write these themselves. None begins or ends a turn.
 _TAGS = {
     "<think>",
     "</think>",
     "<tools>",
     "</tools>",
-    *_RESULT,
+    *RESULT,
     *filter(re.compile(r"</?[\w:]+>").match, _CALL_MARKERS),
 }
 _SWITCHES = {"/nothink"}  # GLM's, which people type
@@ -69,6 +68,7 @@ class Quoting:
         marks = {text for text in tokenizer.controls if len(text) > 1} | {
             text for text in printed if _BARRED.fullmatch(text) or (_BRACKETED.fullmatch(text) and text in source)
         }
+        self.marks = marks  # the texts of the tokens that lay out a conversation
         self._data = _Seams(marks)
         self._people = _Seams(marks - (_TAGS & printed) - _SWITCHES)
         # What a reply can hold must be the same tokens again, and templates look for the reasoning in it.
@@ -82,14 +82,14 @@ class Quoting:
             messages=list(map(self._message, chat.messages)),
             tools=tuple(replace(t, description=data(t.description), parameters=data(t.parameters)) for t in chat.tools),
             prefill=self._model.put(chat.prefill),
+            thought=self._people.put(chat.thought),
             variables={name: data(value) for name, value in chat.variables.items()},
         )
 
     def _message(self, message: Json) -> Json:
         seams = {"tool": self._data, "assistant": self._model}.get(message["role"], self._people)
         quoted: Json = seams.put(message)
-        content, (opener, closer) = message["content"], _RESULT
-        # By this wrapping Qwen's templates tell a tool's result from the user's words.
+        content, (opener, closer) = message["content"], RESULT
         if message["role"] == "user" and content.startswith(opener) and content.endswith(closer):
             quoted["content"] = opener + seams.put(content[len(opener) : -len(closer)]) + closer
         if "tool_calls" in message:

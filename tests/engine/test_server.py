@@ -239,7 +239,7 @@ def test_a_wrong_route_or_method(server):
 
 
 @both_ways
-@pytest.mark.parametrize(("length", "count"), [(300, "has 300 tokens"), (8_000_000, "has about 8000000 tokens")])
+@pytest.mark.parametrize(("length", "count"), [(300, "300 tokens >"), (8_000_000, "about 8000000 tokens >")])
 def test_a_prompt_past_the_context_gets_both_counts(server, stream, length, count):
     error = error_of(server.ask(COMPLETIONS, prompt="~" * length, stream=stream), 400)
     assert error["code"] == "context_length_exceeded"

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 from pydantic import Field, PrivateAttr, ValidationError, field_validator
 
 from engine.scheduler.sampler import SAMPLERS
-from engine.server.limits import read_object
+from engine.server.limits import read_mended
 from engine.server.protocols.fields import Fields, explain
 from engine.server.protocols.refused import INERT, NOTED, REFUSED, Neutral
 from engine.server.protocols.unread import ignored
@@ -80,17 +80,27 @@ class Body(SamplingFields):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
-        data = read_object(body)
+        data, is_mended = read_mended(body)
         try:
             request = cls.model_validate(data)
         except ValidationError as error:
             raise explain(error) from None
-        request._ignored = ignored(request, data)
+        request._ignored = ignored(request, data, request.question())
+        if is_mended:
+            request._ignored.insert(0, "half of a surrogate pair, which is no character, was read as U+FFFD")
         return request
 
-    def warnings(self, hosted: Iterable[str] = ()) -> list[str]:
-        """`hosted` are the kinds of the tools that were skipped."""
+    def question(self) -> str | None:
+        """The place of the user's last message, if it ends a request that has no tools.
+
+        A person can ask that again in other words. An agent, or a later turn, could not go on after a refusal.
+        """
+        return None
+
+    def warnings(self, hosted: Iterable[str] = (), items: Iterable[str] = ()) -> list[str]:
+        """`hosted` and `items` are the kinds of the tools, and of the input items, that were skipped."""
         skipped = [f"skipped the hosted tool {kind!r:.60}, which Moebox cannot run" for kind in dict.fromkeys(hosted)]
+        skipped += [f"left out the item {kind!r:.60}, which the model cannot read" for kind in dict.fromkeys(items)]
         warnings = skipped + self._ignored
         more = len(warnings) - MAX_WARNINGS
         return warnings if more <= 0 else [*warnings[:MAX_WARNINGS], f"ignored {more} more fields or tools"]

@@ -1,23 +1,20 @@
 """A request for OpenAI's chat completions."""
 
-from dataclasses import replace
 from typing import Annotated, ClassVar, Literal, Self, get_args
 
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
 from engine.server.protocols.choices import ChoicesBody
 from engine.server.protocols.fields import (
-    EFFORTS,
     MAX_ALTERNATIVES,
     MAX_MESSAGES,
     MAX_TOOLS,
-    Arguments,
-    AskedEffort,
+    Allowed,
     Content,
+    EarlierCall,
     Fields,
     Function,
     Hosted,
-    NotTextError,
     Offered,
     Schema,
     Turn,
@@ -27,9 +24,12 @@ from engine.server.protocols.fields import (
     invalid,
     unsupported,
 )
+from engine.server.protocols.parts import placeholder, show
 from engine.server.protocols.refused import Neutral
+from engine.server.protocols.turns import continued
 from engine.server.query import Query
 from engine.text.dialect import Chat, call_turn
+from engine.text.efforts import Effort
 from engine.text.replies.pieces import Json
 
 _OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "self"}
@@ -38,22 +38,28 @@ _BUDGETS = AliasChoices(
 )
 
 
-class Called(Fields):
+class Called(EarlierCall):
     inert = frozenset({"index", "parsed_arguments"})
-
-    name: str
-    arguments: Arguments = Field(default={})
 
 
 class ToolCall(Fields):
-    inert = Fields.inert | {"index"}
+    inert = Fields.inert | {"index", "custom"}
 
     id: str = ""
     function: Called
 
+    @model_validator(mode="before")
+    @classmethod
+    def _custom_is_a_function(cls, call: object) -> object:
+        match call:
+            case {"custom": {"name": name, "input": text}, **rest}:
+                return {**rest, "function": {"name": name, "arguments": {"input": text}}}
+        return call
+
 
 class Message(Turn):
-    inert = Fields.inert | {"annotations", "parsed", "audio"}
+    inert = Fields.inert | {"annotations", "parsed"}
+    media = "images", "audio"  # Ollama's clients put pictures beside the content, and OpenAI's earlier speech
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content | None = None
@@ -68,23 +74,23 @@ class Message(Turn):
 
     @model_validator(mode="before")
     @classmethod
-    def _is_text(cls, message: object) -> object:
-        """Ollama's clients put pictures beside the content, and OpenAI's put earlier speech there."""
-        for key in ("images", "audio"):
-            if isinstance(message, dict) and message.get(key):
-                raise NotTextError(key)
-        return message
+    def _mark_media(cls, message: object) -> object:
+        if not isinstance(message, dict) or not (kinds := [kind for kind in cls.media if message.get(kind)]):
+            return message
+        content = message.get("content") or []
+        texts = [show(content).text] if content else []
+        return message | {"content": "\n".join([*texts, *(placeholder(kind).text for kind in kinds)])}
 
     @model_validator(mode="after")
     def _has_content(self) -> Self:
-        if self.content is None and self.role != "assistant":
+        if self.content is None and self.role not in ("assistant", "tool"):
             raise ValueError("it needs content")
         return self
 
     def turn(self) -> Json:
         turn = self.model_dump(exclude={"tool_calls", "refusal", "prefix"}, exclude_none=True)
         turn |= {"role": "system" if self.role == "developer" else self.role, "content": self.content or self.refusal}
-        calls = [call_turn(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
+        calls = [call_turn(call.id, call.function.name, call.function.arguments or {}) for call in self.tool_calls]
         return turn | {"tool_calls": calls} if calls else turn
 
 
@@ -98,6 +104,14 @@ class ChosenName(Fields):
 
 class Chosen(Fields):
     function: ChosenName
+
+
+class Limited(Fields):
+    allowed_tools: Allowed
+
+    def names(self) -> list[object]:
+        named = (each.get("function") for each in self.allowed_tools.tools if each.get("type") == "function")
+        return [function.get("name") if isinstance(function, dict) else None for function in named]
 
 
 class NamedSchema(Fields):
@@ -122,34 +136,41 @@ class ChatBody(ChoicesBody):
     tools: list[Annotated[FunctionTool | Hosted, by_type("function", Hosted, function=FunctionTool)]] = Field(
         default=[], max_length=MAX_TOOLS, fail_fast=True
     )
-    tool_choice: str | Chosen = "auto"
+    tool_choice: str | Chosen | Limited = "auto"
     parallel_tool_calls: bool = True
     web_search_options: Json | None = None
     response_format: ResponseFormat = ResponseFormat()
-    reasoning_effort: AskedEffort | None = None
-    think: bool | AskedEffort | None = None  # Ollama's
+    reasoning_effort: Effort | None = None
+    think: bool | Effort | None = None  # Ollama's
     reasoning_budget: int = Field(default=-1, ge=-1, validation_alias=_BUDGETS)
     chat_template_kwargs: Json = Field(default={})
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_ALTERNATIVES)
 
     @field_validator("tool_choice", mode="plain")
     @classmethod
-    def _read_choice(cls, choice: object) -> str | Chosen:
+    def _read_choice(cls, choice: object) -> str | Chosen | Limited:
         match choice:
             case str(mode) if mode in ("none", "auto", "required"):
                 return mode
             case {"type": "function", "function": {"name": str()}}:
                 return Chosen.model_validate(choice)
+            case {"type": "allowed_tools"}:
+                return Limited.model_validate(choice)
         raise ValueError('it should be "none", "auto", "required" or {"type": "function", "function": {"name": ...}}')
 
     @field_validator("think", mode="plain")
     @classmethod
     def _read_think(cls, think: object) -> object:
         """A union's own error would name a field that does not exist."""
-        if not isinstance(think, bool) and think not in get_args(AskedEffort):
+        if not isinstance(think, bool) and think not in get_args(Effort):
             raise ValueError("it should be true, false or an effort")
         return think
+
+    def question(self) -> str | None:
+        return f"messages[{len(self.messages) - 1}]" if self.messages[-1].role == "user" and not self.tools else None
 
     def query(self) -> Query:
         hosted = [tool.type for tool in self.tools if isinstance(tool, Hosted)]
@@ -160,23 +181,30 @@ class ChatBody(ChoicesBody):
         if taken := _OWN_VARIABLES & self.chat_template_kwargs.keys():
             raise invalid("chat_template_kwargs", f"it cannot set {min(taken)}")
         offered = (tool.function.tool() for tool in self.tools if isinstance(tool, FunctionTool))
-        choice, budget = self.tool_choice, self.reasoning_budget
-        mode, name = (choice, None) if isinstance(choice, str) else ("required", choice.function.name)
+        hosted += [] if self.web_search_options is None else ["web_search"]
+        budget = self.reasoning_budget
         effort = self.reasoning_effort or (self.think if isinstance(self.think, str) else None)
         chat = Chat(
             [message.turn() for message in self.messages],
-            *choose_tools(offered, mode, name),
+            *choose_tools(offered, *self._choice(), hosted),
             parallel=self.parallel_tool_calls,
             schema=self.response_format.enforced(),
             think=self._thinks(effort),
-            effort=EFFORTS.get(effort),
+            effort=None if effort == "none" else effort,
             variables=self.chat_template_kwargs,
         )
-        hosted += [] if self.web_search_options is None else ["web_search"]
         logprobs = self.top_logprobs if self.logprobs else None
         return self.query_of(self._continued(chat), logprobs, hosted, None if budget < 0 else budget)
 
-    def _thinks(self, effort: AskedEffort | None) -> bool | None:
+    def _choice(self) -> tuple[str, list[object] | None]:
+        match choice := self.tool_choice:
+            case Chosen():
+                return "required", [choice.function.name]
+            case Limited():
+                return choice.allowed_tools.mode, choice.names()
+        return choice, None
+
+    def _thinks(self, effort: Effort | None) -> bool | None:
         variables = self.chat_template_kwargs
         think = variables.get("enable_thinking", variables.get("thinking"))
         if not isinstance(think, bool | None):  # a template would take "false" for true
@@ -188,12 +216,17 @@ class ChatBody(ChoicesBody):
         return effort != "none" if effort else self.think is True or None
 
     def _continued(self, chat: Chat) -> Chat:
-        index = next((index for index, message in enumerate(self.messages) if message.prefix), None)
-        if index is None:
-            return chat
-        last, param = self.messages[-1], f"messages[{index}].prefix"
-        if not 0 < index == len(self.messages) - 1 or last.role != "assistant":
-            raise invalid(param, "only the assistant's message that ends a conversation can be continued")
-        if last.tool_calls or last.reasoning_content or chat.required or chat.schema is not None:
-            raise invalid(param, "it cannot be used with calls, reasoning, a format or a forced tool")
-        return replace(chat, messages=chat.messages[:-1], prefill=last.content or "")
+        """A last message of the assistant's is continued where it can be. A request may also insist, or decline."""
+        last = len(self.messages) - 1
+        asked = {f"messages[{index}].prefix": index for index, message in enumerate(self.messages) if message.prefix}
+        asked |= {"continue_final_message": last} if self.continue_final_message else {}
+        asked |= {"add_generation_prompt": last} if self.add_generation_prompt is False else {}
+        is_declined = self.continue_final_message is False or self.add_generation_prompt
+        prefilled = None if is_declined else continued(chat)
+        for param, index in asked.items():
+            if is_declined:
+                raise invalid(param, "the request also asks for a new turn, so leave one of the two out")
+            if index != last or prefilled is None:
+                rule = "only the assistant's message that ends a conversation can be continued"
+                raise invalid(param, f"{rule}, and not with calls, a format or a forced tool")
+        return prefilled or chat

@@ -1,6 +1,7 @@
 """How a request's JSON is checked, and the fields that the protocols share."""
 
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Sequence, Set
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
@@ -15,8 +16,8 @@ from pydantic import (
 )
 
 from engine.server.errors import ApiError
+from engine.server.protocols.parts import show
 from engine.server.protocols.refused import Neutral
-from engine.text.dialect import Effort
 from engine.text.replies.format import Tool, json_call
 from engine.text.replies.pieces import Json
 from engine.text.schemas import check_depth
@@ -28,17 +29,6 @@ MAX_STOP_CHARS = 256
 MAX_ALTERNATIVES = 20
 MAX_NAME_CHARS = 256
 
-AskedEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-EFFORTS: dict[AskedEffort | None, Effort] = {
-    "minimal": "low",
-    "low": "low",
-    "medium": "medium",
-    "high": "high",
-    "xhigh": "high",
-    "max": "high",
-}
-_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
-
 
 def unsupported(what: str, remedy: str, param: str | None) -> ApiError:
     return ApiError(400, "unsupported_parameter", f"Moebox does not support {what}", remedy, param)
@@ -48,34 +38,19 @@ def invalid(param: str, rule: str) -> ApiError:
     return ApiError(400, "invalid_value", f"{param} is not valid", rule, param)
 
 
-class NotTextError(ValueError):
-    """Content that is well formed, and that no model here can read."""
-
-
-def part_text(part: object) -> str:
-    match part:
-        case {"type": str(kind), "text": str(text)} if kind in _TEXT_PARTS:
-            return text
-        case {"type": "refusal", "refusal": str(text)}:
-            return text
-        case {"type": str(kind)} if kind not in _TEXT_PARTS:
-            raise NotTextError(f"content of type {kind!r:.40}")
-    raise ValueError('each part should be {"type": "text", "text": "..."}')
-
-
 def _join_parts(content: object) -> object:
-    return "\n".join(map(part_text, content)) if isinstance(content, list) else content
+    return show(content).text if isinstance(content, list) else content
 
 
-def _read_arguments(arguments: object) -> Json:
-    try:
+def read_arguments(arguments: object) -> Json | None:
+    """None for those of a call that broke off, which its client still sends back."""
+    with suppress(ValueError):
         return json_call("", arguments or {}).arguments
-    except ValueError as error:
-        raise ValueError(f"it should be the JSON of an object ({error})") from None
+    return None
 
 
 Content = Annotated[str, BeforeValidator(_join_parts)]
-Arguments = Annotated[Json, BeforeValidator(_read_arguments)]
+Arguments = Annotated[Json | None, BeforeValidator(read_arguments)]
 Stops = Annotated[
     list[Annotated[str, Field(max_length=MAX_STOP_CHARS)]],
     Field(max_length=MAX_STOPS, fail_fast=True),
@@ -93,6 +68,7 @@ class Fields(BaseModel):
     refused: ClassVar[Neutral] = {}
     noted: ClassVar[Neutral] = {}  # a warning, unless it asks for nothing
     inert: ClassVar[Set[str]] = {"type", "cache_control"}  # it cannot change the answer
+    media: ClassVar[tuple[str, ...]] = ()  # a placeholder stands for it
 
     @model_validator(mode="before")
     @classmethod
@@ -119,6 +95,11 @@ class Turn(Fields):
     }
 
 
+class EarlierCall(Fields):
+    name: str
+    arguments: Arguments = Field(default={})
+
+
 class Offered(Fields):
     """A tool that the client runs."""
 
@@ -139,20 +120,36 @@ class Function(Offered):
         return Tool(self.name, self.description, parameters | {"type": "object"}, self.strict)
 
 
+class Allowed(Fields):
+    """A `tool_choice` of OpenAI's that limits the calls to some of the tools."""
+
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[Json] = Field(max_length=MAX_TOOLS, fail_fast=True)
+
+
 def choose_tools(
-    offered: Iterable[Tool], mode: str, name: str | None = None
-) -> tuple[tuple[Tool, ...], bool, tuple[Tool, ...]]:
-    """A Chat's `tools`, `may_call` and `required`. `mode` is none, auto or required."""
-    tools = tuple(offered)
-    if len(tools) > MAX_TOOLS:  # with those of every namespace and item
-        raise _too_many("tools", len(tools), MAX_TOOLS)
-    if len({tool.name for tool in tools}) < len(tools):
+    offered: Iterable[Tool], mode: str, names: Iterable[object] | None = None, hosted: Sequence[str] = ()
+) -> tuple[tuple[Tool, ...], bool, tuple[Tool, ...], tuple[str, ...] | None]:
+    """A Chat's `tools`, `may_call`, `required` and `allowed`.
+
+    `mode` is none, auto or required, among the tools of these `names`. `hosted` are the kinds of the other tools.
+    """
+    listed = tuple(offered)
+    if len(listed) > MAX_TOOLS:  # with those of every namespace and item
+        raise _too_many("tools", len(listed), MAX_TOOLS)
+    tools = {tool.name: tool for tool in listed}
+    if len(tools) < len(listed):
         raise invalid("tools", "each tool should have a name of its own")
-    if mode != "required":
-        return tools, mode == "auto", ()
-    if not (required := tuple(tool for tool in tools if name in (None, tool.name))):
-        raise invalid("tool_choice", f"it needs a function{f' named {name!r:.80}' if name else ''} in tools")
-    return tools, True, required
+    if hosted and not tools and mode != "none":  # the model would make its results up
+        what = f"the hosted tool {hosted[0]!r:.60}, and the request has no other"
+        raise unsupported(what, "offer a tool that the client runs itself, or none", "tools")
+    chosen = tuple(tools if names is None else dict.fromkeys(map(str, names)))
+    if unknown := [name for name in chosen if name not in tools]:
+        raise invalid("tool_choice", f"it needs a function named {unknown[0]!r:.80} in tools")
+    if mode == "required" and not chosen:
+        raise invalid("tool_choice", "it needs a function in tools")
+    required = tuple(tools[name] for name in chosen) if mode == "required" else ()
+    return listed, mode != "none" and (names is None or bool(chosen)), required, None if names is None else chosen
 
 
 def enforced(kind: str, schema: Json | None, param: str) -> Json | None:
@@ -173,8 +170,6 @@ def explain(error: ValidationError) -> ApiError:
     mistake = error.errors()[0]
     steps = (step for step in mistake["loc"] if step != "[key]")
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step:.80}" for step in steps).lstrip(".")
-    if isinstance(cause := mistake.get("ctx", {}).get("error"), NotTextError):
-        return unsupported(f"{cause}, in {param}", "send text only", str(mistake["loc"][0]))
     if mistake["type"] == "too_long":
         return _too_many(param, len(mistake["input"]), mistake["ctx"]["max_length"])
     if mistake["type"] == "missing":
@@ -186,7 +181,15 @@ def explain(error: ValidationError) -> ApiError:
 
 
 class Hosted(Fields):
-    """A tool that the provider would run, or a record of its use."""
+    """A tool that the provider would run."""
+
+    type: str
+
+
+class Whole(Fields):
+    """What is read as a whole, so that none of its keys is named in a warning."""
+
+    model_config = ConfigDict(extra="allow")
 
     type: str
 

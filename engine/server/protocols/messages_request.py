@@ -3,17 +3,17 @@
 import json
 import re
 from dataclasses import replace
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from engine.server.protocols.body import Body
 from engine.server.protocols.fields import (
-    EFFORTS,
     MAX_MESSAGES,
     MAX_TOOLS,
-    AskedEffort,
+    Arguments,
     Content,
+    EarlierCall,
     Fields,
     Function,
     Hosted,
@@ -24,12 +24,12 @@ from engine.server.protocols.fields import (
     by_type,
     choose_tools,
     invalid,
-    part_text,
 )
-from engine.server.protocols.refused import Neutral
-from engine.server.protocols.turns import Turns
+from engine.server.protocols.parts import show_part
+from engine.server.protocols.turns import Turns, continued
 from engine.server.query import Query
 from engine.text.dialect import Chat
+from engine.text.efforts import Effort
 from engine.text.replies.format import Tool
 from engine.text.replies.pieces import Json
 
@@ -43,7 +43,7 @@ class TextBlock(Part):
     @model_validator(mode="before")
     @classmethod
     def _read(cls, block: object) -> object:
-        return {"text": part_text(block)}
+        return {"text": show_part(block).text}
 
 
 class ThinkingBlock(Fields):
@@ -52,20 +52,22 @@ class ThinkingBlock(Fields):
     thinking: str = ""  # a redacted block has none
 
 
-class ToolUse(Fields):
+class ToolUse(EarlierCall):
     inert = Fields.inert | {"caller"}
 
     id: str
-    name: str
-    input: Json
+    arguments: Arguments = Field(alias="input")
 
 
 class ToolResult(Fields):
-    noted: ClassVar[Neutral] = {"status": ("completed",)}
-
     tool_use_id: str
     content: Content = ""
     is_error: bool = False
+    status: str = "completed"
+
+    def text(self) -> str:
+        preface = "Error: " if self.is_error else {"failed": "Error: ", "running": "Still running: "}.get(self.status)
+        return (preface or "") + self.content
 
 
 Block = Annotated[
@@ -118,7 +120,7 @@ class Format(Fields):
 
 
 class OutputConfig(Fields):
-    effort: AskedEffort | None = None
+    effort: Effort | None = None
     format: Format | None = None
 
 
@@ -134,29 +136,33 @@ class CountBody(Body):
     output_format: Format | None = None  # the older place of output_config.format
     max_tokens: int | None = None  # so that a whole request can be counted
     stop_sequences: Stops = Field(default=[])
+    mcp_servers: list[Json] = Field(default=[], fail_fast=True)
+
+    def question(self) -> str | None:
+        last = self.messages[-1]
+        is_asked = last.role == "user" and not any(isinstance(block, ToolResult) for block in last.content)
+        return f"messages[{len(self.messages) - 1}]" if is_asked and not self.tools else None
+
+    def hosted(self) -> list[str]:
+        return [tool.type for tool in self.tools if isinstance(tool, Hosted)] + ["mcp"] * bool(self.mcp_servers)
 
     def chat(self) -> Chat:
         turns, choice = self._turns(), self.tool_choice
         offered = (tool.tool() for tool in self.tools if isinstance(tool, ClientTool))
         mode = "required" if choice.type in ("any", "tool") else choice.type
-        tools, may_call, required = choose_tools(offered, mode, choice.name if choice.type == "tool" else None)
         form, effort = self.output_config.format or self.output_format, self.output_config.effort
         think = self.thinking.type != "disabled" if self.thinking else None
-        continued = len(turns) > 1 and turns[-1]["role"] == "assistant" and "tool_calls" not in turns[-1]
-        prefill = turns.pop()["content"] if continued else ""
-        if prefill and (required or form):
-            raise invalid("messages", "with a format or a forced tool, the last one should be the user's")
-        return Chat(
+        chat = Chat(
             turns,
-            tools,
-            may_call,
-            required,
+            *choose_tools(offered, mode, [choice.name] if choice.type == "tool" else None, self.hosted()),
             parallel=not choice.disable_parallel_tool_use,
             schema=form.schema_ if form else None,
             think=False if effort == "none" else think,
-            effort=EFFORTS.get(effort),
-            prefill=prefill,
+            effort=effort,
         )
+        if (chat.required or form) and not continued(chat) and continued(Chat(turns)):
+            raise invalid("messages", "with a format or a forced tool, the last one should be the user's")
+        return continued(chat) or chat
 
     def _turns(self) -> list[Json]:
         turns = Turns(_BILLING_HEADER.sub("", self.system))
@@ -168,25 +174,23 @@ class CountBody(Body):
                     case ThinkingBlock():
                         turns.think(block.thinking)
                     case ToolUse():
-                        turns.call(block.id, block.name, block.input)
+                        turns.call(block.id, block.name, block.arguments)
                     case ToolResult():
-                        turns.result(block.tool_use_id, f"Error: {block.content}" if block.is_error else block.content)
+                        turns.result(block.tool_use_id, block.text())
         return turns.messages("messages")
 
 
 class MessagesBody(CountBody):
     max_tokens: int = Field(ge=1)
-    mcp_servers: list[Json] = Field(default=[], fail_fast=True)
 
     def query(self) -> Query:
-        hosted = [tool.type for tool in self.tools if isinstance(tool, Hosted)] + ["mcp"] * bool(self.mcp_servers)
         return Query(
             self.chat(),
             self.max_tokens,
             self.sampling(),
             self.stop_sequences,
             self.stream,
-            warnings=self.warnings(hosted),
+            warnings=self.warnings(self.hosted()),
             reasoning_budget=self.thinking.budget_tokens if self.thinking else None,
             cache_salt=self.cache_salt,
         )

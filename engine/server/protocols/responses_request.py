@@ -1,5 +1,6 @@
 """A request for OpenAI's responses. Nothing is stored, so each one holds the whole conversation."""
 
+import json
 from functools import cached_property
 from typing import Annotated, ClassVar, Literal
 
@@ -7,28 +8,38 @@ from pydantic import BeforeValidator, Field, field_validator
 
 from engine.server.protocols.body import Body
 from engine.server.protocols.fields import (
-    EFFORTS,
     MAX_ALTERNATIVES,
     MAX_MESSAGES,
     MAX_TOOLS,
-    Arguments,
-    AskedEffort,
+    Allowed,
     Content,
+    EarlierCall,
     Fields,
     Hosted,
     Schema,
     Turn,
+    Whole,
     by_type,
     choose_tools,
     enforced,
     unsupported,
 )
+from engine.server.protocols.parts import placeholder
 from engine.server.protocols.refused import Neutral
 from engine.server.protocols.responses_tools import Declared, Offer, flat_name, flatten
-from engine.server.protocols.turns import Turns
+from engine.server.protocols.turns import Turns, continued
 from engine.server.query import Query
 from engine.text.dialect import Chat
+from engine.text.efforts import Effort
 from engine.text.replies.pieces import Json
+
+# The calls of built-in tools that the client runs, each with the key of its arguments.
+_CLIENT_CALLS = {
+    "local_shell_call": "action",
+    "shell_call": "action",
+    "apply_patch_call": "operation",
+    "tool_search_call": "arguments",
+}
 
 
 class Recorded(Fields):
@@ -51,13 +62,11 @@ class Thought(Recorded):
     summary: Content = ""
 
 
-class FunctionCall(Recorded):
+class FunctionCall(EarlierCall, Recorded):
     inert = Recorded.inert | {"async", "parsed_arguments"}
 
     call_id: str
-    name: str
     namespace: str | None = None
-    arguments: Arguments = Field(default={})
 
 
 class CustomCall(FunctionCall):
@@ -67,8 +76,8 @@ class CustomCall(FunctionCall):
 class Output(Recorded):
     inert = Recorded.inert | {"name", "namespace"}
 
-    call_id: str
-    output: Content
+    call_id: str = ""
+    output: Content = ""
 
 
 class MoreTools(Recorded):
@@ -77,11 +86,45 @@ class MoreTools(Recorded):
     tools: list[Declared] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 
+class FoundTools(MoreTools):
+    inert = Recorded.inert | {"execution"}
+
+    call_id: str = ""
+
+
+class Other(Whole):
+    """An item of one of OpenAI's own tools, or of its own features."""
+
+    def add_to(self, turns: Turns) -> bool:
+        """False where the model is not shown it."""
+        match self.model_dump():
+            case {"type": "item_reference" | "compaction_trigger"}:
+                raise unsupported(f"input of type {self.type!r}", "send the items themselves", "input")
+            case {"type": "configuration_update" | "reasoning_deadline" | "mcp_list_tools"}:  # which no model reads
+                return False
+            case {"current_time": str(time)}:
+                turns.say("system", f"The time is {time}.")
+            case {"type": kind, **fields} if kind in _CLIENT_CALLS:
+                given = fields.get(_CLIENT_CALLS[kind])
+                turns.call(_id(fields), kind.removesuffix("_call"), given if isinstance(given, dict) else {})
+            case {"type": kind, **fields} if kind.removesuffix("_output") in _CLIENT_CALLS:
+                output = fields.get("output") or fields.get("status") or ""
+                turns.result(_id(fields), output if isinstance(output, str) else json.dumps(output, ensure_ascii=False))
+            case _:
+                turns.say("assistant" if self.type.endswith("_call") else "user", placeholder(self.type).text)
+                return False
+        return True
+
+
+def _id(fields: Json) -> str:
+    return str(fields.get("call_id") or fields.get("id") or "")
+
+
 Item = Annotated[
-    Message | Thought | FunctionCall | Output | MoreTools | Hosted,
+    Message | Thought | FunctionCall | Output | MoreTools | Other,
     by_type(
         "message",
-        Hosted,
+        Other,
         message=Message,
         reasoning=Thought,
         function_call=FunctionCall,
@@ -89,6 +132,7 @@ Item = Annotated[
         custom_tool_call=CustomCall,
         custom_tool_call_output=Output,
         additional_tools=MoreTools,
+        tool_search_output=FoundTools,
     ),
 ]
 
@@ -97,6 +141,20 @@ class Chosen(Fields):
     type: str
     name: str
     namespace: str | None = None
+
+
+class Limited(Allowed):
+    type: str
+
+    def names(self, offers: list[Offer]) -> list[object]:
+        """A namespace stands for all its tools."""
+        names: list[object] = []
+        for each in self.tools:
+            if each.get("type") == "namespace":
+                names += [one.tool.name for one in offers if one.namespace == each.get("name")] or [each.get("name")]
+            elif each.get("type") in ("function", "custom"):
+                names.append(flat_name(str(each.get("namespace") or ""), str(each.get("name"))))
+        return names
 
 
 class Format(Fields):
@@ -117,7 +175,7 @@ class ReasoningOptions(Fields):
     noted: ClassVar[Neutral] = {"context": ("auto",)}
     inert = frozenset({"summary", "generate_summary"})  # the reasoning comes back whole
 
-    effort: AskedEffort | None = None
+    effort: Effort | None = None
 
 
 class ResponsesBody(Body):
@@ -129,7 +187,7 @@ class ResponsesBody(Body):
     instructions: str = ""
     max_output_tokens: int | None = Field(default=None, ge=1)
     tools: list[Declared] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: str | Chosen = "auto"
+    tool_choice: str | Chosen | Limited = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
@@ -144,26 +202,38 @@ class ResponsesBody(Body):
                 return choice
             case {"type": "function" | "custom", "name": str()}:
                 return Chosen.model_validate(choice)
+            case {"type": "allowed_tools"}:
+                return Limited.model_validate(choice)
         raise ValueError('it should be "none", "auto", "required" or {"type": "function", "name": ...}')
 
     @cached_property
     def offered(self) -> list[Offer | Hosted]:
-        more = [tool for item in self.input if isinstance(item, MoreTools) for tool in item.tools]
-        return list(flatten([*self.tools, *more]))
+        """A tool that a later item declares again, as a second search does, keeps its place."""
+        first = list(flatten(self.tools))
+        more = list(flatten([tool for item in self.input if isinstance(item, MoreTools) for tool in item.tools]))
+        latest = {each.tool.name: each for each in more if isinstance(each, Offer)}
+        kept = [latest.pop(each.tool.name, each) if isinstance(each, Offer) else each for each in first]
+        return [*kept, *latest.values(), *(each for each in more if isinstance(each, Hosted))]
+
+    def question(self) -> str | None:
+        is_asked = self.input and isinstance(last := self.input[-1], Message) and last.role == "user"
+        return f"input[{len(self.input) - 1}]" if is_asked and not self.offered else None
 
     def query(self) -> Query:
-        choice, form, effort = self.tool_choice, self.text.format, self.reasoning.effort
-        mode, name = (
-            (choice, None) if isinstance(choice, str) else ("required", flat_name(choice.namespace, choice.name))
-        )
+        form, effort = self.text.format, self.reasoning.effort
+        offers = [each for each in self.offered if isinstance(each, Offer)]
+        hosted = [each.type for each in self.offered if isinstance(each, Hosted)]
+        turns, skipped = self._turns()
         chat = Chat(
-            self._turns(),
-            *choose_tools((each.tool for each in self.offered if isinstance(each, Offer)), mode, name),
+            turns,
+            *choose_tools((each.tool for each in offers), *self._choice(offers), hosted),
             parallel=self.parallel_tool_calls,
             schema=enforced(form.type, form.schema_, "text.format"),
             think=None if effort is None else effort != "none",
-            effort=EFFORTS.get(effort),
+            effort=effort,
         )
+        if self.input and isinstance(self.input[-1], Message | Thought):
+            chat = continued(chat) or chat
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include
         return Query(
             chat,
@@ -171,12 +241,21 @@ class ResponsesBody(Body):
             self.sampling(),
             stream=self.stream,
             logprobs=self.top_logprobs if scored else None,
-            warnings=self.warnings(each.type for each in (*self.offered, *self.input) if isinstance(each, Hosted)),
+            warnings=self.warnings(hosted, skipped),
             cache_salt=self.cache_salt,
         )
 
-    def _turns(self) -> list[Json]:
-        turns = Turns(self.instructions)
+    def _choice(self, offers: list[Offer]) -> tuple[str, list[object] | None]:
+        match choice := self.tool_choice:
+            case Chosen():
+                return "required", [flat_name(choice.namespace, choice.name)]
+            case Limited():
+                return choice.mode, choice.names(offers)
+        return choice, None
+
+    def _turns(self) -> tuple[list[Json], list[str]]:
+        """The messages, and the kinds of the items that were left out."""
+        turns, skipped = Turns(self.instructions), []
         for item in self.input:
             match item:
                 case Message():
@@ -188,6 +267,9 @@ class ResponsesBody(Body):
                     turns.call(item.call_id, flat_name(item.namespace, item.name), arguments)
                 case Output():
                     turns.result(item.call_id, item.output)
-                case Hosted() if not item.type.endswith("_call"):  # which is the record of a hosted tool's use
-                    raise unsupported(f"input of type {item.type!r:.60}", "send the items themselves", "input")
-        return turns.messages("input")
+                case FoundTools():
+                    found = (each.tool.name for each in flatten(item.tools) if isinstance(each, Offer))
+                    turns.result(item.call_id, f"These tools are available: {', '.join(found) or 'none'}.")
+                case Other() if not item.add_to(turns):
+                    skipped.append(item.type)
+        return turns.messages("input"), skipped

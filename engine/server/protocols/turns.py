@@ -1,9 +1,9 @@
 """Gathers a conversation that comes as a flat run of blocks or items into a chat template's messages."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from engine.server.protocols.fields import invalid
-from engine.text.dialect import call_turn
+from engine.text.dialect import Chat, call_turn
 from engine.text.replies.pieces import Json
 
 
@@ -20,6 +20,16 @@ class _Turn:
         return {"role": self.role, "content": "\n".join(self.texts)} | {key: rest[key] for key in rest if rest[key]}
 
 
+def continued(chat: Chat) -> Chat | None:
+    """The chat whose reply goes on with the assistant's last message, if there is one that it can go on with."""
+    *earlier, last = chat.messages
+    if not earlier or last["role"] != "assistant" or "tool_calls" in last:
+        return None
+    if last["content"] and (chat.required or chat.schema is not None):
+        return None
+    return replace(chat, messages=earlier, prefill=last["content"], thought=last.get("reasoning_content", ""))
+
+
 class Turns:
     """What one role says in a row is one turn, since many templates want the roles to alternate."""
 
@@ -33,8 +43,8 @@ class Turns:
         if text:
             self._of("assistant").thoughts.append(text)
 
-    def call(self, call_id: str, name: str, arguments: Json) -> None:
-        self._of("assistant").calls.append(call_turn(call_id, name, arguments))
+    def call(self, call_id: str, name: str, arguments: Json | None) -> None:
+        self._of("assistant").calls.append(call_turn(call_id, name, arguments or {}))
 
     def result(self, call_id: str, text: str) -> None:
         self._turns.append(_Turn("tool", [text], answers=call_id))

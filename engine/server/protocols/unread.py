@@ -3,24 +3,43 @@
 import re
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import AliasChoices
 
-from engine.server.protocols.fields import Fields, Hosted, Part, unsupported
+from engine.server.protocols.fields import EarlierCall, Fields, Hosted, Part, Whole, unsupported
+from engine.server.protocols.parts import TEXT_PARTS, show_part
 
 MAX_NAME_CHARS = 48
 
 _INDEX = re.compile(r"\[\d+\]")
 
 
-def ignored(request: Fields, data: Mapping[str, Any]) -> list[str]:
-    """A warning for each field of `data` that `request` lacks. One that many messages have is named in the first."""
-    firsts: dict[tuple[str, str], str] = {}
-    for place, key in _unread(request, data, ""):
-        firsts.setdefault((_INDEX.sub("", place), key), place)
-    paths = (f"{place}{key[:MAX_NAME_CHARS]}" for (_, key), place in firsts.items())
-    return [f"ignored the field {path!r:.160}, which Moebox does not use" for path in paths]
+class _Unread(NamedTuple):
+    place: str
+    key: str
+    warning: str = "ignored the field {path}, which Moebox does not use"
+
+
+_UNSEEN = "content of type {key}, in {place}, was left out, since the model reads only text"
+_BROKEN = "{path} is not the JSON of an object, so the model was shown that call with no arguments"
+
+
+def ignored(request: Fields, data: Mapping[str, Any], question: str | None) -> list[str]:
+    """A warning for each field of `data` that `request` lacks. One that many messages have is named in the first.
+
+    Content that the model cannot read is refused in the message at the place `question`.
+    """
+    firsts: dict[_Unread, _Unread] = {}
+    for each in _unread(request, data, ""):
+        if each.warning is _UNSEEN and question and each.place.startswith(question):
+            what = f"content of type {each.key!r:.40}, in {each.place}"
+            raise unsupported(what, "send text only", question.partition("[")[0])
+        firsts.setdefault(each._replace(place=_INDEX.sub("", each.place)), each)
+    return [
+        warning.format(path=f"{place + key[:MAX_NAME_CHARS]!r:.160}", key=repr(key[:MAX_NAME_CHARS]), place=place)
+        for place, key, warning in firsts.values()
+    ]
 
 
 @cache
@@ -35,30 +54,37 @@ def _names(kind: type[Fields]) -> dict[str, tuple[str, bool]]:
     return names
 
 
-def _unread(read: Fields, data: Mapping[str, Any], place: str) -> Iterator[tuple[str, str]]:
+def _unread(read: Fields, data: Mapping[str, Any], place: str) -> Iterator[_Unread]:
     names = _names(type(read))
     for key, value in data.items():
         if value is None:
             continue
         if key in names:
             name, has_others = names[key]
-            if isinstance(value, dict | list):
+            if isinstance(read, EarlierCall) and name == "arguments" and read.arguments is None:
+                yield _Unread(place, key, _BROKEN)
+            elif isinstance(value, dict | list):
                 yield from _within(getattr(read, name), value, place + key)
             elif has_others and getattr(read, name) != value:
-                yield place, key
+                yield _Unread(place, key)
+        elif key in read.media:
+            if value:
+                yield _Unread(place + key, key, _UNSEEN)
         elif key in read.refused:
             if value not in read.refused[key]:
                 remedy = "leave it out, or use the protocol's own field"
                 raise unsupported(f"{place}{key} on this route", remedy, place + key)
         elif key not in read.inert and value not in read.noted.get(key, ()):
-            yield place, key
+            yield _Unread(place, key)
 
 
-def _within(read: object, given: object, path: str) -> Iterator[tuple[str, str]]:
+def _within(read: object, given: object, path: str) -> Iterator[_Unread]:
     """Schemas, arguments and the like are the client's own, and are read whole."""
-    if isinstance(read, Fields) and isinstance(given, dict) and not isinstance(read, Hosted):
+    if isinstance(read, Part) and isinstance(given, dict) and given["type"] not in TEXT_PARTS:
+        yield from (_Unread(path, kind, _UNSEEN) for kind in show_part(given).unseen)
+    elif isinstance(read, Fields) and isinstance(given, dict) and not isinstance(read, Hosted | Whole):
         yield from _unread(read, given, f"{path}.")
-    elif isinstance(given, list) and given and isinstance(given[0], dict):
+    elif isinstance(given, list) and given and isinstance(given[0], dict) and isinstance(read, list | str):
         parts = read if isinstance(read, list) else [Part()] * len(given)  # which have been joined into one text
         for index, (each, part) in enumerate(zip(parts, given, strict=True)):
             yield from _within(each, part, f"{path}[{index}]")
