@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The host's moebox command, run from an install's current release. It starts, stops and removes the appliance
+# The host's moebox command, run from a release of an install. It starts, stops and removes the appliance
 # itself, and runs any other command in a container that has the daemon's user, folders and cards.
 set -euo pipefail
 SOURCE=${BASH_SOURCE[0]%/compose/*}
@@ -24,8 +24,8 @@ up() {
   check_port
   check_folders
   settle_release
-  load_options "$SOURCE"
-  start_release "$SOURCE" || fail "the daemon did not start, for the reason above: mend that, and run $NAME up again"
+  load_options "$STATE/current"
+  start_release "$STATE/current" || fail "the daemon did not start, for the reason above: mend that, and run $NAME up again"
   announce
 }
 
@@ -90,7 +90,7 @@ run_inside() {
 
 PASSED=(MOEBOX_CONTAINER MOEBOX_LIBRARY MOEBOX_URL MOEBOX_API_KEY TERM NO_COLOR HF_ENDPOINT "${TOKENS[@]}" {HTTP,HTTPS,NO}_PROXY)
 
-load_options "$SOURCE"
+load_options "$STATE/current"
 [[ ${1:-} == @(up|uninstall) ]] || ! is_unsettled ||
   warn "an install or upgrade has not ended: unless the installer is still running, $NAME up finishes or undoes it"
 case ${1:---help} in

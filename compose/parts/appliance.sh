@@ -32,14 +32,24 @@ compose() (
   export MOEBOX_NAME=$NAME MOEBOX_IMAGE=${OPTION[image-id]} MOEBOX_HOST=${OPTION[listen]} MOEBOX_PORT=${OPTION[port]} \
     MOEBOX_DATA=${OPTION[data]} MOEBOX_USER=${OPTION[user]} MOEBOX_DOCKER_SOCKET=${OPTION[socket]} \
     MOEBOX_DOCKER_GROUP=${OPTION[user]#*:}
-  with_hub "${COMPOSE[@]}" --project-name "$NAME" "${files[@]}" "${@:2}" >&2
+  with_hub "${COMPOSE[@]}" --project-name "$NAME" "${files[@]}" "${@:2}"
 )
+
+# Usage: remove_outdated RELEASE. To replace a container itself, Compose 1 needs an image's ContainerConfig, which
+# current engines no longer report.
+remove_outdated() {
+  local hash
+  hash=$(compose "$1" config --hash daemon) || return
+  [[ $hash == "daemon $(inspect '{{index .Config.Labels "com.docker.compose.config-hash"}}')" ]] ||
+    compose "$1" rm --stop --force >/dev/null
+}
 
 # Usage: start_release RELEASE, whose options are loaded. A daemon that already runs just so is left alone.
 start_release() {
   local restarts deadline=$((SECONDS + START_SECONDS))
   say "Starting the daemon"
-  compose "$1" up --detach || return
+  [[ -z $IS_COMPOSE_1 ]] || remove_outdated "$1" || return
+  compose "$1" up --detach >&2 || return
   restarts=$(inspect '{{.RestartCount}}')
   while ((SECONDS < deadline)); do
     case $(inspect '{{.RestartCount}} {{.State.Status}} {{.State.Health.Status}}') in

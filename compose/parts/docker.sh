@@ -32,15 +32,20 @@ check_docker() {
     fail "this Docker maps users (rootless or userns-remap), so workers could not share the data folder: use a plain engine, or make run"
 }
 
-# Sets COMPOSE.
+# Sets COMPOSE, and IS_COMPOSE_1.
 check_compose() {
-  if docker compose version &>/dev/null; then
-    COMPOSE=(docker compose)
-  elif [[ $(docker-compose version --short 2>/dev/null || echo 1.0.) != 1.@(?|1?|2[0-8]).* ]]; then
-    COMPOSE=(docker-compose)
-  else
+  local version said remedy="install Compose 2 (docker-compose-plugin, or on Ubuntu docker-compose-v2)"
+  COMPOSE=(docker compose) IS_COMPOSE_1=
+  ! docker compose version &>/dev/null || return 0
+  COMPOSE=(docker-compose)
+  version=$(docker-compose version --short 2>/dev/null) || version=1.0.
+  [[ $version != 1.@(?|1?|2[0-8]).* ]] ||
     fail "Docker Compose 1.29 or later is not installed: install docker-compose-plugin (on Debian, docker-compose)"
-  fi
+  [[ $version == 1.* ]] || return 0
+  IS_COMPOSE_1=yes
+  # It speaks version 1.38 of Docker's API, which an engine may refuse.
+  said=$(docker-compose --project-name "$NAME" --file - ps --quiet 2>&1 <<<'services: {daemon: {image: none}}') ||
+    fail "Compose $version cannot work with this Docker (${said##*$'\n'}): $remedy"
 }
 
 check_gpu_toolkit() {

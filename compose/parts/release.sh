@@ -42,6 +42,7 @@ write_release() {
 
 switch_release() {
   local key
+  ! is_own_command "$EARLIER_COMMAND" || command_script >"$EARLIER_COMMAND"
   touch "$STATE/next/switching"
   # Half of an upgrade would leave the old release with a store that it cannot read.
   trap 'abandon_release "this was interrupted"' INT TERM HUP
@@ -131,17 +132,24 @@ check_command_folder() {
   EARLIER_COMMAND=$(kept bin)/$NAME
 }
 
-write_command() {
-  local command=${OPTION[bin]}/$NAME
-  if is_own_command "$EARLIER_COMMAND"; then rm "$EARLIER_COMMAND"; fi
-  cat >"$command" <<SCRIPT
+# An upgrade that was cut short is ended by the scripts that began it: earlier ones may not know all that it takes.
+command_script() {
+  cat <<SCRIPT
 #!/usr/bin/env bash
 $COMMAND_MARK
-script=$(printf %q "$STATE/current/compose/moebox.sh")
+state=$(printf %q "$STATE")
+script=\$state/current/compose/moebox.sh
+[[ ! -e \$script || ! -e \$state/next/switching ]] || script=\$state/next/compose/moebox.sh
 [[ -r \$script ]] && exec bash "\$script" "\$@"
 echo "error: \$script cannot be read: run this as the user who installed Moebox, with sudo if that was root" >&2
 exit 2
 SCRIPT
+}
+
+write_command() {
+  local command=${OPTION[bin]}/$NAME
+  if is_own_command "$EARLIER_COMMAND"; then rm "$EARLIER_COMMAND"; fi
+  command_script >"$command"
   chmod 755 "$command"
   [[ $(command -v "$NAME") -ef $command ]] || warn "'$NAME' does not lead to $command: put ${OPTION[bin]} first in PATH"
 }

@@ -45,6 +45,21 @@ check_models() {
   done
 }
 
+# The copy still has the keys that were revoked through the new daemon, and an earlier one may not read their list.
+# This runs in the earlier image, as the new one may be broken.
+revoke_again() {
+  [[ -s ${OPTION[data]}/revoked ]] || return 0
+  as_daemon
+  docker run --interactive "${AS_DAEMON[@]}" --network none --volume "${OPTION[data]}:/var/lib/moebox" \
+    --workdir /var/lib/moebox --entrypoint python "$(kept image-id)" - <<'PYTHON'
+import sqlite3
+
+with sqlite3.connect("moebox.db") as store, open("revoked") as revoked:
+    store.execute("PRAGMA journal_mode = PERSIST")  # which keeps the room that is held for a full disk
+    store.executemany("DELETE FROM keys WHERE digest = ?", [(digest,) for digest in revoked.read().split()])
+PYTHON
+}
+
 # The workers of the new image go too, or the old daemon would adopt them.
 restore_store() {
   local file worker
@@ -57,7 +72,8 @@ restore_store() {
   done
   for file in "${KEPT_FILES[@]}"; do rm -f -- "${OPTION[data]}/$file"; done
   find "$STATE/next/store" -mindepth 1 -exec cp --archive --target-directory "${OPTION[data]}" -- {} + ||
-    fail "the store could not be put back: copy the files in $STATE/next/store to ${OPTION[data]}, and run $NAME up"
+    fail "the store could not be put back: make room in ${OPTION[data]} for the files in $STATE/next/store, and run $NAME up"
+  revoke_again || fail "the keys that were revoked meanwhile are still in the store: mend the above, and run $NAME up"
   sync --file-system -- "${OPTION[data]}"
   drop_backup # or a second try would undo what the old daemon does from here on
 }

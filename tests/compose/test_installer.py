@@ -1,9 +1,12 @@
 """The installer's care for folders, ports, cards and what is already installed."""
 
+import shutil
 import socket
+from pathlib import Path
 
 import pytest
 
+from tests.support import needs
 from tests.support.install import Host, refused, succeeded
 from tests.support.serving import free_port
 
@@ -101,3 +104,29 @@ def test_an_install_keeps_its_options_and_data_to_the_end(host, cpu_image, tmp_p
     assert host.engine.run("container", "inspect", host.name).returncode != 0
     assert not list(host.bin.iterdir())
     assert host.key == key
+
+
+# Compose 1.29 as it meets a current engine, whose images have no ContainerConfig.
+ON_A_CURRENT_ENGINE = """
+import docker, compose.cli.main
+inspect = docker.APIClient.inspect_image
+docker.APIClient.inspect_image = lambda *both: {k: v for k, v in inspect(*both).items() if k != "ContainerConfig"}
+compose.cli.main.main()
+"""
+
+
+def test_compose_1_upgrades_on_a_current_engine(host, cpu_image, tmp_path):
+    needs.program("docker-compose", "apt-get install docker-compose")
+    if not host.run("docker-compose", "version", "--short").stdout.startswith("1."):
+        pytest.skip("this needs Compose 1")
+    python = Path(shutil.which("docker-compose")).read_text().partition("\n")[0].removeprefix("#!")
+    host.provide("docker-compose", f"exec {python} -c '{ON_A_CURRENT_ENGINE}' \"$@\"")
+    host.provide("docker", f'[ "$1" != compose ] && exec {shutil.which("docker")} "$@"')
+    (models := tmp_path / "my\u3000mo\xa0de\u200bls").mkdir()
+    succeeded(host.install("--image", cpu_image, "--models", models))
+    image = host.engine.docker("build", "--quiet", "-", input=f"FROM {cpu_image}\nLABEL next=yes")
+    succeeded(host.again("--image", image))
+    daemon = host.inspect(host.name)
+    assert daemon["Image"] == image and str(models) in [mount["Destination"] for mount in daemon["Mounts"]]
+    succeeded(host.again())
+    assert host.inspect(host.name)["Id"] == daemon["Id"]

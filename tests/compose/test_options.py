@@ -53,6 +53,14 @@ def test_a_docker_that_will_not_do_is_explained(tmp_path, address, docker, said)
     assert said in refused(host.install(env={"DOCKER_HOST": address} if address else {}))
 
 
+def test_a_compose_1_that_the_engine_refuses_is_named_before_any_change(tmp_path):
+    host = Host(tmp_path)
+    host.provide("docker", "[ $1 != compose ] && echo 29.0.0")
+    host.provide("docker-compose", "[ $1 = version ] && echo 1.29.2 || ! echo 'client version 1.38 is too old' >&2")
+    assert "(client version 1.38 is too old): install Compose 2" in refused(host.install())
+    assert not host.data.exists()
+
+
 def test_the_manual_names_every_option_and_no_other(tmp_path):
     def options(text):
         return set(re.findall(r"--[a-z][a-z-]+", text))

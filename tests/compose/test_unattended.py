@@ -7,6 +7,7 @@ import signal
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import openai
 import pytest
 
@@ -162,6 +163,43 @@ def test_an_upgrade_that_is_interrupted_is_undone(installed, number):
     else:
         assert "undone. The earlier install is running again" in installed.moebox("up").stderr
     assert (store_version(store), standing(installed)) == (version, before)
+
+
+@pytest.mark.parametrize("is_killed", [False, True], ids=["undone by the installer", "undone by the command"])
+def test_what_was_revoked_during_an_upgrade_stays_so_when_it_is_undone(host, cpu_image, is_killed):
+    """The earlier build is as 0.1.0 was: neither its daemon nor its scripts know of revocations."""
+    recipe = f"""FROM {cpu_image}
+        USER 0
+        RUN cd {PACKAGES} && echo 'KeyService._revoke_again = lambda _: None' >>appliance/services/keys.py
+        USER 10001:10001"""
+    succeeded(
+        host.install("--image", old := host.engine.docker("build", "--quiet", "--network", "none", "-", input=recipe))
+    )
+    state = host.folder / "my config/moebox" / host.name
+    with (state / "current/compose/parts/upgrade.sh").open("a") as script:
+        script.write("revoke_again() { true; }\n")
+    kept, lost = (host.api("POST", "/keys", json={"name": name})["key"] for name in ("kept", "lost"))
+    admin = host.key
+
+    def status(path, **asked):
+        return httpx.get(f"{host.url}{path}", trust_env=False, **asked).status_code
+
+    cookies = httpx.post(f"{host.url}/login", data={"key": admin}, trust_env=False).cookies
+    assert status("/api/v1/keys", cookies=cookies) == 200
+    # In place of the installer's look at the new daemon's models, the owner acts, and the look fails.
+    inside = f"{shutil.which('docker')} exec {host.name} moebox keys"
+    end = f"touch '{state}/next/abandoned'; kill -KILL 0" if is_killed else "exit 1"
+    deeds = f"{inside} revoke lost && {inside} reset-admin && {{ {end}; }}"
+    is_new = f"[ -d '{state}/next/store' ]"
+    host.provide(
+        "docker", f'case "$*" in *"moebox ls") {is_new} && {deeds} ;; esac; exec {shutil.which("docker")} "$@"'
+    )
+    done = host.again("--image", next_build(host), start_new_session=True)
+    (host.bin / "docker").unlink()
+    assert "The earlier install is running again" in (host.moebox("up") if is_killed else done).stderr
+    assert host.inspect(host.name)["Image"] == old
+    assert [status("/v1/models", headers={"x-api-key": key}) for key in (kept, lost, admin)] == [200, 401, 401]
+    assert status("/api/v1/keys", cookies=cookies) == 401
 
 
 def test_a_killed_upgrade_whose_daemon_serves_is_finished_with_what_was_done_since(installed):
