@@ -122,7 +122,8 @@ class Document(Generic[T]):
             if (tag := getattr(event, "tag", None)) and not re.fullmatch(r"tag:yaml.org,2002:\w+", tag):
                 raise self.error_at(_line(event.start_mark), f"{tag!r:.80} is a YAML tag", "remove it, or quote it")
             if isinstance(event, yaml.ScalarEvent) and event.style:  # quoted, or a block
-                for index in range(_line(event.start_mark), event.end_mark.line + bool(event.end_mark.column)):
+                end: Any = event.end_mark
+                for index in range(_line(event.start_mark), end.line + bool(end.column)):
                     lines.pop(index, None)
 
     def _check_spaces(self, lines: Mapping[int, str]) -> None:

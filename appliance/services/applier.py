@@ -41,9 +41,8 @@ class Applier:
         for model in changes.models:
             self.write_model(model)
         owned = {name: "" for name in declaration.settings if name not in changes.unowned}
-        self.record(
-            Applied(**vars(declaration.without_secrets()) | {"settings": owned}, awaited=tuple(changes.awaited))
-        )
+        kept = declaration.without_secrets().model_copy(update={"settings": owned})
+        self.record(Applied(**vars(kept), awaited=tuple(changes.awaited)))
         for change in changes.summary:
             log.info("%s: %s", declaration.file, change)
 
