@@ -54,9 +54,9 @@ prepare() {
 # Usage: tests MARKERS. Each result is printed as it comes. Each process takes 2 GiB of the card, and NVRTC most of the time.
 tests() {
   local room workers=()
-  room=$("${on_card[@]}" -c 'from appliance.hardware.detect import detect_machine as d
-print(min([12, *(max(1, (gpu.free_mib or 0) >> 11) for gpu in d().gpus)]))')
-  "$python" -c 'import xdist' 2>/dev/null && workers=(-n "$(($(nproc) < room ? $(nproc) : room))")
+  room=$("${on_card[@]}" -c 'import os; from appliance.hardware.detect import detect_machine as d
+print(min([12, len(os.sched_getaffinity(0)), *(max(1, (gpu.free_mib or 0) >> 11) for gpu in d().gpus)]))')
+  "$python" -c 'import xdist' 2>/dev/null && workers=(-n "$room") # nproc would obey OMP_NUM_THREADS, and say 1
   in_time "$python" -m pytest ${REHEARSE:+-p tests.support.gpu.rehearsal} -v --noconftest --tb=short "${workers[@]}" -m "$1" \
     tests/engine/gpu/test_{ops,queries,models,trust,kernel_cache}.py
 }

@@ -3,6 +3,7 @@
 import bisect
 import ctypes
 import mmap
+import sys
 
 import numpy as np
 
@@ -54,7 +55,9 @@ class Memory:
         self._map.madvise(mmap.MADV_DONTNEED)
         self._starts, self._ends = [self._base], [self._base]
 
-    __del__ = free  # whatever is mapped here next must not meet the guards
+    def __del__(self, is_finalizing=sys.is_finalizing):
+        if not is_finalizing():
+            self.free()  # whatever is mapped here next must not meet the guards
 
     def _protect(self, access):
         ctypes.CDLL(None).mprotect(ctypes.c_void_p(self._base), ctypes.c_size_t(ADDRESS_SPACE), access)
