@@ -27,7 +27,9 @@ ENV PATH=/tools/bin:$PATH PIP_CERT=$SSL_CERT_FILE PIP_NO_CACHE_DIR=1 PIP_DISABLE
 # A stage of their own, so that other edits to pyproject.toml download nothing again.
 FROM pip AS requirements
 COPY pyproject.toml scripts/requirements.py /
-RUN python /requirements.py build-system requires >/build.txt && python /requirements.py project dependencies >/run.txt
+RUN python /requirements.py build-system requires >/build.txt && python /requirements.py project dependencies >/run.txt \
+ && for each in cuda12 cuda13; do python /requirements.py project optional-dependencies $each >/$each.txt; done \
+ && touch /cpu.txt
 
 FROM pip AS packages
 ARG PIP_INDEX_URL=
@@ -39,8 +41,10 @@ COPY scripts/torch.sh /scripts/
 COPY scripts/image/install_torch.sh scripts/image/check_torch.py /scripts/image/
 RUN /scripts/image/install_torch.sh
 # torch is left out, or pip would bring Triton back, and might replace the flavour's build with the index's own.
-COPY --from=requirements /run.txt /
-RUN sed -i '/^torch\b/d' /run.txt && pip --python /moebox/bin/python install --no-warn-conflicts --requirement /run.txt
+# NVRTC and cuBLAS are the versions that the tests use, whichever torch brought.
+COPY --from=requirements /run.txt /$FLAVOUR.txt /
+RUN sed -i '/^torch\b/d' /run.txt \
+ && pip --python /moebox/bin/python install --no-warn-conflicts --requirement /run.txt --requirement /$FLAVOUR.txt
 
 FROM pip AS wheel
 ARG APT_MIRROR=
@@ -69,7 +73,8 @@ COPY --from=wheel /moebox /moebox
 ARG FLAVOUR=cpu
 LABEL org.opencontainers.image.title=Moebox moebox.flavour=$FLAVOUR
 ENV PATH=/moebox/bin:$PATH HOME=/tmp LANG=C.UTF-8 NVIDIA_DRIVER_CAPABILITIES=compute,utility \
-    MOEBOX_FLAVOUR=$FLAVOUR MOEBOX_HOME=/var/lib/moebox MOEBOX_KERNEL_CACHE=/var/lib/moebox/kernels MOEBOX_PORT=8470
+    MOEBOX_FLAVOUR=$FLAVOUR MOEBOX_HOME=/var/lib/moebox MOEBOX_PORT=8470 \
+    MOEBOX_KERNEL_CACHE=/var/lib/moebox/kernel-caches/commands
 USER 10001:10001
 HEALTHCHECK --interval=5s --timeout=10s --start-period=2m --retries=6 CMD ["moebox-health"]
 ENTRYPOINT ["tini", "--", "moebox"]
