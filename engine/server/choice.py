@@ -12,7 +12,7 @@ from engine.server.prompts import Prepared
 from engine.server.query import End, Event, Query, Score
 from engine.text.replies import parser_for
 from engine.text.replies.parser import State
-from engine.text.replies.pieces import Call, Piece, Text
+from engine.text.replies.pieces import Broken, Call, Piece, Text
 from engine.text.stream import TextStream
 from engine.text.tokenizer import Tokenizer
 
@@ -47,7 +47,7 @@ class Choice(Listener):
         self._events: list[Event] = []
         self._scores: list[Score] = []
         self._due = 0.0 if query.stream else math.inf
-        self._called = False
+        self._called = self._broken = False
         self._written = self._reasoning_tokens = 0
 
     def within_budget(self, constraint: Constraint | None) -> Constraint | None:
@@ -89,10 +89,11 @@ class Choice(Listener):
 
     def end(self, outcome: Outcome) -> None:
         if self._parser:
-            self._parser.finish()
+            self._parser.finish(cut=outcome.reason != "stop")
         self._say(self._stops.flush())
         stop = self._stops.stopped
-        cut = outcome.reason == "length" and not stop
+        # Only this ending tells every protocol's clients not to run the last call.
+        cut = self._broken or (outcome.reason == "length" and not stop)
         end = End("length" if cut else "calls" if self._called else "stop", outcome, stop, self._reasoning_tokens)
         self._send([*self._events, Event(self._index, end)], outcome.completion_tokens)
 
@@ -104,6 +105,7 @@ class Choice(Listener):
             self._say(self._stops.flush())
             self._scores.clear()
             self._called |= isinstance(piece, Call)
+            self._broken |= isinstance(piece, Broken)
             self._events.append(Event(self._index, piece))
 
     def _say(self, text: str) -> None:

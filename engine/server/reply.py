@@ -9,9 +9,10 @@ from engine.errors import GrammarError
 from engine.scheduler.request import Outcome
 from engine.server.errors import ApiError
 from engine.server.query import End, Event, Query
-from engine.text.replies.pieces import Reasoning, Text
+from engine.text.replies.pieces import Arguments, Broken, Reasoning, Text
 
 HEARTBEAT_SECONDS = 2.0
+BROKEN_CALL = "the last tool call is cut off or malformed, so the reply ends there and the call must not be run"
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,7 @@ class Reply:
         self.query = query
         self.prompt_tokens = prompt_tokens
         self.ends: dict[int, End] = {}  # by choice
+        self.warnings = list(query.warnings)
         self._written: dict[int, int] = {}
         self._generated = 0
         self._disconnected = disconnected
@@ -55,6 +57,9 @@ class Reply:
                 yield []
                 continue
             self._written[events[-1].choice] = written
+            if any(isinstance(event.piece, Broken) for event in events) and BROKEN_CALL not in self.warnings:
+                self.warnings.append(BROKEN_CALL)
+                log.warning(BROKEN_CALL)
             if isinstance(end := events[-1].piece, End):
                 self.ends[events[-1].choice] = end
                 if error := _failure(end.outcome):
@@ -63,7 +68,7 @@ class Reply:
             yield events
 
     def whole(self) -> list[list[Event]]:
-        """Waits for every choice, and gives each one's events but the End, with runs of text or reasoning joined."""
+        """Waits for every choice, and gives each one's events but the End, with runs of one kind of text joined."""
         choices: list[list[Event]] = [[] for _ in range(self.query.choices)]
         for event in itertools.chain.from_iterable(self):
             choices[event.choice].append(event)
@@ -93,8 +98,8 @@ class Reply:
 def _joined(events: list[Event]) -> Iterator[Event]:
     for kind, group in itertools.groupby(events, lambda event: type(event.piece)):
         run = list(group)
-        if kind is Text or kind is Reasoning:
-            text = "".join(event.piece.text for event in run if isinstance(event.piece, Text | Reasoning))
+        if kind is Text or kind is Reasoning or kind is Arguments:
+            text = "".join(event.piece.text for event in run if isinstance(event.piece, Text | Reasoning | Arguments))
             run = [Event(run[0].choice, kind(text), [score for event in run for score in event.scores])]
         yield from run
 

@@ -17,10 +17,11 @@ from engine.modelfile.mapping import Progress
 from engine.modelfile.stamps import FileChanged
 from engine.planner.plan import Plan
 from engine.scheduler.generator import Generator
-from engine.scheduler.request import ContextError, QueueFullError, Request
+from engine.scheduler.request import ContextError, Listener, QueueFullError, Request
 from engine.scheduler.sampler import Sampling
 from engine.server.choice import Choice
 from engine.server.dialects import Dialects
+from engine.server.enforcement import enforced
 from engine.server.errors import CONTEXT_EXCEEDED, ApiError
 from engine.server.lanes import Lanes, require_client
 from engine.server.meter import Meter
@@ -29,9 +30,10 @@ from engine.server.query import Prompt, Query
 from engine.server.reply import Reply
 from engine.server.spec import DRAIN_SECONDS, Activity, Fault, WorkerStatus
 from engine.server.tenants import cache_salt
+from engine.server.transcripts import Transcripts
 from engine.server.turns import Turns
 from engine.settings import Settings
-from engine.text.dialect import ToolsError
+from engine.text.dialect import Chat, ToolsError
 from engine.text.grammar import Grammar, Grammars
 from engine.text.quoting import Quoting
 from engine.text.template import ChatTemplate
@@ -66,8 +68,14 @@ class Loaded:
     def quoting(self) -> Quoting:
         return Quoting(self.tokenizer, self.template)
 
+    @cached_property
+    def transcripts(self) -> Transcripts:
+        return Transcripts(self.tokenizer, self.quoting.marks)
 
-def _requests(prepared: Prepared, grammar: Grammar | None, loaded: Loaded, reply: Reply) -> Iterator[Request]:
+
+def _requests(
+    prepared: Prepared, grammar: Grammar | None, loaded: Loaded, reply: Reply, owner: bytes
+) -> Iterator[Request]:
     """One for each choice."""
     query = reply.query
     sampling, size = replace(loaded.sampling, **query.sampling), loaded.tokenizer.size
@@ -77,11 +85,14 @@ def _requests(prepared: Prepared, grammar: Grammar | None, loaded: Loaded, reply
         )
     for index in range(query.choices):
         choice = Choice(index, query, prepared, loaded.tokenizer, reply.send, reply.count, reply.gone)
+        listener: Listener = choice
+        if isinstance(query.prompt, Chat):
+            listener = loaded.transcripts.recording(choice, query.prompt, prepared, owner)
         yield Request(
             prepared.tokens,
             query.max_tokens or loaded.settings.max_new_tokens,
             sampling if sampling.seed is None else replace(sampling, seed=sampling.seed + index),
-            choice,
+            listener,
             query.logprobs,
             choice.within_budget(grammar.copy() if grammar else None),
         )
@@ -162,25 +173,35 @@ class Service:
     def activity(self) -> Activity:
         return self._meter.read() if self._meter else Activity()
 
-    def prepare(self, prompt: Prompt, disconnected: Callable[[], bool], tenant: bytes = b"") -> Prepared:
+    def prepare(
+        self, prompt: Prompt, disconnected: Callable[[], bool], tenant: bytes = b"", salt: str = ""
+    ) -> Prepared:
         """Renders and tokenises a prompt in its tenant's turn, or raises an ApiError."""
         with _refusals(), self._writing.of(tenant, disconnected):
             loaded, _ = self.require_ready()
             with loaded.dialects.borrowed() as dialect:
-                return prepare(prompt, loaded.tokenizer, dialect, loaded.quoting, self.plan.context)
+                prepared = prepare(prompt, loaded.tokenizer, dialect, loaded.quoting, self.plan.context)
+            if not isinstance(prompt, Chat):
+                return prepared
+            restored = loaded.transcripts.restore(prompt, prepared, cache_salt(tenant, salt))
+            return replace(prepared, tokens=restored) if len(restored) < self.plan.context else prepared
 
     def ask(self, query: Query, disconnected: Callable[[], bool], tenant: bytes = b"") -> Reply:
         """Queues a request, or raises an ApiError. The caller closes the reply."""
         loaded, _ = self.require_ready()
         salt = cache_salt(b"" if loaded.settings.share_cache else tenant, query.cache_salt)
         with _refusals(), ExitStack() as undo:
-            prepared, grammar = self.prepare(query.prompt, disconnected, tenant), None
-            if prepared.grammar:
+            prepared, grammar = self.prepare(query.prompt, disconnected, tenant, query.cache_salt), None
+            unchecked: list[str] = []
+            if prepared.grammar and isinstance(query.prompt, Chat):
+                compiled = partial(loaded.grammars.lark, salt=salt, check=partial(require_client, disconnected))
                 with self._compiling.of(tenant, disconnected), schema_refusals():
-                    grammar = loaded.grammars.lark(prepared.grammar, salt, partial(require_client, disconnected))
-            query = replace(query, warnings=(*query.warnings, *prepared.warnings))
+                    grammar, unchecked = enforced(query.prompt, prepared, compiled)
+            query = replace(query, warnings=(*query.warnings, *prepared.warnings, *unchecked))
             reply = Reply(query, len(prepared.tokens), disconnected)
-            requests = [replace(each, tenant=tenant, salt=salt) for each in _requests(prepared, grammar, loaded, reply)]
+            # Transcripts are their key's alone, also where keys share the cache.
+            choices = _requests(prepared, grammar, loaded, reply, cache_salt(tenant, query.cache_salt))
+            requests = [replace(each, tenant=tenant, salt=salt) for each in choices]
             undo.callback(reply.cancel)  # the queue may have room for only some of the choices
             self.submit(requests)
             undo.pop_all()

@@ -14,6 +14,11 @@ def literal_pattern(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile(f"({_tree(ordered, _MAX_DEPTH) if ordered else '(?!)'})")
 
 
+def beginning_pattern(texts: Iterable[str]) -> re.Pattern[str]:
+    """Matches an end of the subject that more characters could make one of the texts."""
+    return re.compile(rf"{literal_pattern(text[:end] for text in texts for end in range(len(text))).pattern}\Z")
+
+
 def _tree(texts: list[str], depth: int) -> str:
     """Common beginnings are matched once: a flat list would try a thousand reserved tokens at every "<"."""
     if depth == 0 or len(texts) == 1:

@@ -1,12 +1,10 @@
-"""Calls and reasoning, written by each family's published template, are read back as they were.
-
-The templates are not ours to keep. MOEBOX_TEST_TEMPLATES names a copy of ik_llama.cpp's `models/templates`.
-"""
+"""Calls and reasoning, written by each family's published template, are read back as they were."""
 
 import contextlib
-import os
+import json
+import re
 from dataclasses import replace
-from pathlib import Path
+from random import Random
 
 import pytest
 import transformers
@@ -14,15 +12,16 @@ import transformers
 from engine.errors import MoeboxError
 from engine.modelfile.model import open_model
 from engine.text.dialect import Chat, Dialect, call_turn
-from engine.text.replies import deepseek, gemma, glm, granite, harmony, hermes, kimi, llama3, mistral, qwen_xml
+from engine.text.replies import deepseek, gemma, glm, granite, harmony, hermes, kimi, llama3, minimax, mistral, qwen_xml
 from engine.text.replies.format import Tool
 from engine.text.replies.parser import State
 from engine.text.replies.pieces import Call, Reasoning
 from engine.text.template import ChatTemplate
 from tests.support.models import tiny_gguf, tiny_tokenizer
-from tests.support.replies import HARD_CALL, TOOLS, parse_however_cut
+from tests.support.replies import HARD_CALL, TOOLS, parse, parse_however_cut
+from tests.support.templates import published_template
 
-pytestmark = pytest.mark.full
+pytestmark = pytest.mark.slow
 
 # Each template's format, what opens and what ends the model's turn, and whether it writes earlier reasoning.
 CHATML = "<|im_start|>assistant\n", "<|im_end|>"
@@ -36,7 +35,7 @@ FAMILIES = {
     "Qwen3-Coder": (qwen_xml.FORMAT, CHATML, False),
     "Qwen3.5-4B": (qwen_xml.FORMAT, CHATML, True),
     "google-gemma-4-31B-it": (gemma.FORMAT, ("<|turn>model\n", "<|tool_response>"), True),
-    "google-gemma-4-31B-it-interleaved": (gemma.FORMAT, ("<|turn>model\n", "<|tool_response>"), True),
+    "MiniMax-M2": (minimax.FORMAT, ("]~b]ai\n", "[e~["), True),
     "GLM-4.6": (glm.FORMAT, GLM, True),
     "GLM-4.7-Flash": (glm.FORMAT, GLM, True),
     "llama-cpp-deepseek-r1": (deepseek.V3, DEEPSEEK, False),
@@ -66,9 +65,7 @@ MESSAGES = [
 
 @contextlib.contextmanager
 def published(name, reasoning=None):
-    if not (folder := os.environ.get("MOEBOX_TEST_TEMPLATES")):
-        pytest.skip("MOEBOX_TEST_TEMPLATES names no folder of published templates")
-    source = (Path(folder) / f"{name}.jinja").read_text()
+    source = published_template(name)
     with contextlib.closing(ChatTemplate(open_model(tiny_gguf("llama")).metadata, source)) as template:
         yield Dialect(template, reasoning), source
 
@@ -149,7 +146,7 @@ def test_gemma_is_shown_what_an_optional_reference_stands_for(name):
     assert "to:{nullable:true,properties:{city:{nullable:true,type:STRING}},type:OBJECT}" in prompt
 
 
-@pytest.mark.parametrize("name", ["google-gemma-4-31B-it", "google-gemma-4-31B-it-interleaved"])
+@pytest.mark.parametrize("name", ["google-gemma-4-31B-it"])
 def test_gemma_shows_a_parameter_named_like_a_keyword_as_it_shows_any_other(name):
     def prompt(key):
         inner = {"type": "object", "properties": {key: {"type": "string"}}, "required": [key]}
@@ -159,3 +156,106 @@ def test_gemma_shows_a_parameter_named_like_a_keyword_as_it_shows_any_other(name
     with published(name) as (dialect, _):
         for key in ("type", "description", "properties", "required", "nullable"):
             assert prompt(key) == prompt("zzz").replace("zzz", key)
+
+
+# Parts of what models write, and of every format's markup. None makes a whole tag that would end a value.
+BITS = [
+    *"ab7 \n\t\"'\\{}[],:<>/é你😀\x01",
+    "None",
+    "true",
+    "1.0",
+    "</",
+    "<|",
+    "\\n",
+    "```",
+    "</tool_call>.",
+    "</parameter>.",
+]
+KINDS = ("string", "integer", "number", "boolean", "array", "object")
+
+
+def random_value(random, kind, depth=2):
+    def inner():
+        return [random_value(random, random.choice([*KINDS[: 6 if depth else 4], "null"]), depth - 1) for _ in range(3)]
+
+    match kind:
+        case "string":
+            return "".join(random.choices(BITS, k=random.choice([0, 1, 2, 12])))
+        case "array":
+            return inner()[: random.randrange(4)]
+        case "object":
+            return dict(zip(random.sample(["x", "y z", "é", "None"], random.randrange(4)), inner(), strict=False))
+    values = {"integer": random.randint(-999, 10**12), "number": random.gauss(0, 9), "boolean": random.random() < 0.5}
+    return values.get(kind)
+
+
+def random_call(random, name):
+    """With its tool, whose schema says the same in one of several ways."""
+    kinds = {key: random.choice(KINDS) for key in random.sample(["a", "b", "type", "file_path", "-n"], 4)}
+    spellings = [
+        lambda kind: {"type": kind},
+        lambda kind: {"$ref": f"#/$defs/{kind}"},
+        lambda kind: {"allOf": [{"anyOf": [{"type": kind}]}]},
+    ]
+    properties = {key: random.choice(spellings)(kind) | {"description": key} for key, kind in kinds.items()}
+    parameters = {"type": "object", "properties": properties, "$defs": {kind: {"type": kind} for kind in KINDS}}
+    keys = random.sample(list(kinds), random.randrange(5))
+    return Tool(name, "Does.", parameters), Call(name, {key: random_value(random, kinds[key]) for key in keys})
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, *IGNORE_TOOLS])
+def test_random_calls_come_back_however_the_stream_is_cut(name):
+    random = Random(name)
+    calls, bounds, _ = FAMILIES.get(name) or (IGNORE_TOOLS[name], ("Go.", DEEPSEEK[1]), False)
+    with published(name) as (dialect, _):
+        for _ in range(40):
+            count = 1 if calls in (harmony.FORMAT, llama3.FORMAT) else random.randint(1, 3)
+            tools, made = zip(*(random_call(random, f"mcp__fs.f-{n}") for n in range(count)), strict=True)
+            turns = [call_turn(call.name, call.name, call.arguments) for call in made]
+            results = [{"role": "tool", "content": "Done.", "tool_call_id": call.name} for call in made]
+            prompt, expected = dialect.write(Chat([*ASKED, MESSAGES[2] | {"tool_calls": turns}, *results], tools))
+            text = turn_in(prompt, *bounds)
+            cuts = sorted(random.choices(range(len(text)), k=random.choice([1, 9, len(text)])))
+            parts = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+            expected = replace(expected, start=State.START)
+            pieces = parse(expected, parts)
+            assert pieces == parse(expected, [text])
+            assert [exactly(each) for each in pieces if isinstance(each, Call)] == list(map(exactly, made)), text
+
+
+def exactly(call):
+    return call.name, json.dumps(call.arguments, sort_keys=True)
+
+
+def shown(name, parameters):
+    with published(name) as (dialect, _):
+        return dialect.write(Chat(ASKED, (Tool("f", "", parameters),)))[0].replace(gemma.QUOTE, "")
+
+
+A = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
+
+
+@pytest.mark.parametrize("name", ["openai-gpt-oss-120b", "google-gemma-4-31B-it"])
+def test_a_union_or_a_reference_at_the_top_is_shown_as_its_properties(name):
+    plain = shown(name, A)
+    assert re.search(r"\ba: ?(string|{type:STRING})", plain)
+    for parameters in ({"anyOf": [A]}, {"oneOf": [A]}, {"allOf": [A]}, {"$ref": "#/$defs/A", "$defs": {"A": A}}):
+        assert shown(name, parameters) == plain
+    other = {"properties": {"b": {"type": "integer"}}, "required": ["b"]}
+    both = {"type": "object", "properties": A["properties"] | other["properties"]}
+    assert shown(name, {"oneOf": [A, other]}) == shown(name, both)
+    assert shown(name, {"allOf": [A, other]}) == shown(name, both | {"required": ["a", "b"]})
+
+
+@pytest.mark.parametrize(
+    ("schema", "text"),
+    [
+        ({"type": "integer", "enum": [1, 2], "default": 1}, "number, // default: 1"),
+        ({"type": "string", "enum": ["x"], "default": None}, '"x", // default: null'),
+        ({"oneOf": [{"type": "integer"}, {"type": "string"}], "default": 1}, "// default: 1"),
+        ({"anyOf": [{"type": "integer"}, {"type": "null"}], "default": None}, "integer | null, // default: null"),
+        ({"anyOf": [{"const": "x"}, {"const": "y"}], "default": "x"}, '"x" | "y", // default: x'),
+    ],
+)
+def test_gpt_oss_is_shown_a_default(schema, text):
+    assert f"{text},\n}})" in shown("openai-gpt-oss-120b", {"type": "object", "properties": {"a": schema}})

@@ -1,7 +1,7 @@
 """Each format on a short sample: its parser however the text is cut, and its grammar."""
 
 import functools
-import re
+import itertools
 import string
 from dataclasses import replace
 from random import Random
@@ -24,16 +24,18 @@ from engine.text.replies import (
     llama3,
     minimax,
     mistral,
+    parser_for,
     qwen_xml,
 )
 from engine.text.replies.constraint import reply_grammar
 from engine.text.replies.format import THINK, Tool, one_call_a_turn
 from engine.text.replies.parser import Expected, State
-from engine.text.replies.pieces import Call, Reasoning, Text
+from engine.text.replies.pieces import Arguments, Call, CallStart, Reasoning, Text
+from engine.text.replies.source import Source
 from engine.text.schemas import MAX_PROPERTIES
 from engine.text.tokenizer import Tokenizer
 from tests.support.models import tiny_gguf
-from tests.support.replies import EDIT, TOOLS, TYPES, parse, parse_however_cut
+from tests.support.replies import EDIT, TOOLS, TYPES, Half, parse, parse_however_cut
 from tests.support.serving import spell
 
 CALL = Call("edit", {"zip": "10001", "line": 7})
@@ -103,16 +105,69 @@ def test_reasoning_and_a_call(calls, sample):
 
 
 @every_format
-@pytest.mark.parametrize(
-    "spoil",
-    [lambda text: text[: text.index("10001") + 6], lambda text: text.replace("edit", "absent"), None],
-    ids=["cut", "unknown", "malformed"],
-)
-def test_a_bad_call_is_text_without_control_tokens(calls, sample, spoil):
-    text = spoil(sample) if spoil else re.sub("</arg_key>|=zip|,zip:", "", sample.replace('"zip"', "zip"))
-    (piece,) = parse_however_cut(expecting(calls), text, hidden=calls.markers)
-    assert "10001" in piece.text
-    assert not any(marker in piece.text for marker in calls.markers)
+def test_a_call_that_is_cut_anywhere_is_text_or_broken_or_whole(calls, sample):
+    kinds = []
+    for end in range(len(sample) + 1):
+        pieces = parse(expecting(calls), [sample[:end]], cut=True)
+        assert pieces == parse(expecting(calls), sample[:end], cut=True)
+        assert all(piece == CALL for piece in pieces if isinstance(piece, Call))
+        kinds += [type(piece) for piece in pieces[:1]]
+    assert [kind for kind, _ in itertools.groupby(kinds)][-1] is Call
+    assert Half in kinds
+    (half,) = parse(expecting(calls), [sample[: sample.index("10001") + 3]])
+    assert half.name == "edit" and half.text.endswith('"zip": "100')
+
+
+@every_format
+def test_what_fails_before_a_name_is_text_without_control_tokens(calls, sample):
+    controls = set(calls.markers) - {calls.bare}
+    (piece,) = parse_however_cut(expecting(calls), sample.replace("edit", "?!"), hidden=controls)
+    assert isinstance(piece, Text) and "10001" in piece.text
+    assert not any(marker in piece.text for marker in controls)
+
+
+@every_format
+def test_a_call_to_a_tool_that_was_not_offered_is_a_call(calls, sample):
+    (call,) = parse_however_cut(expecting(calls), sample.replace("edit", "absent"))
+    assert (call.name, call.arguments["line"]) == ("absent", 7)
+
+
+@every_format
+def test_only_allowed_tools_are_called(calls, sample):
+    assert parse(expecting(calls, allowed=("edit",)), [sample]) == [CALL]
+    assert fits(sample, expecting(calls, allowed=("edit",)))
+    for allowed in (("now",), ()):
+        assert [type(piece) for piece in parse(expecting(calls, allowed=allowed), [sample])] == [Text]
+        assert not fits(sample, expecting(calls, allowed=allowed))
+        assert fits(f"{expecting(calls).thinking.answer}Hello", expecting(calls, allowed=allowed))
+
+
+@every_format
+def test_a_name_and_arguments_are_given_out_as_they_are_written(calls, sample):
+    """Not one character of a string is held back."""
+    text, pieces = sample.replace("10001", "Hello, world. " * 20), []
+    parser = parser_for(expecting(calls), (), pieces.append)
+    for written, char in enumerate(text, 1):
+        parser.push(char)
+        given = "".join(piece.text for piece in pieces if isinstance(piece, Arguments))
+        assert given.count("H") == text[:written].count("H")
+        assert given.count("world") == text[:written].count("world")
+        if written == text.index("Hello"):
+            assert pieces[0] == CallStart("edit")
+
+
+@pytest.mark.parametrize("filler", ["</tool_call>", " ", "</parameter>", "\n</function>\n</tool_call>x"])
+@pytest.mark.parametrize("name", ["hermes", "qwen", "glm", "gemma"])
+def test_a_long_call_is_not_read_again_for_each_token(name, filler, monkeypatch):
+    calls, sample = SAMPLES[name]
+    before, after = sample.split("10001")
+    feed, sizes = Source.feed, []
+    monkeypatch.setattr(Source, "feed", lambda self, text: (feed(self, text), sizes.append(len(self._text))))
+    rewind = Source.rewind
+    monkeypatch.setattr(Source, "rewind", lambda self, mark: (sizes.append(self.mark() - mark), rewind(self, mark)))
+    (call,) = parse(expecting(calls), [before, *[filler] * 500, "x" + after])
+    assert call.arguments["zip"] == filler * 500 + "x"
+    assert sum(sizes) < 5 * (len(sample) + 500 * len(filler))
 
 
 @pytest.mark.parametrize(
@@ -125,8 +180,8 @@ def test_a_bad_call_is_text_without_control_tokens(calls, sample, spoil):
             '<tool_call>{"name": "now", "arguments": {"a": "\\"</tool_call>"}}</tool_call>',
             [Call("now", {"a": '"</tool_call>'})],
         ),
-        ('<tool_call>{"name": "now", "arguments": {"a": 1e999}}</tool_call>', None),
-        (f"<tool_call>{OBJECT}", None),
+        ('<tool_call>{"name": "now", "arguments": {"a": 1e999}}</tool_call>', [Half("now", '{"a": ')]),
+        (f"<tool_call>{OBJECT}", [CALL]),
         (" a <think>b</think> <tool_", None),
         ("\n<think>\n\n</think>\n\nb", [Text("b")]),
         ("<think>a</thi", [Reasoning("a</thi")]),
@@ -149,7 +204,7 @@ def test_gemmas_schemas_are_written_out_until_they_loop():
     fields = {"name": {"type": ["string", "null"]}, "children": {"type": "array", "items": reference}}
     optional = {"anyOf": [reference, {"type": "null"}], "description": "The top."}
     root = {"properties": {"tree": optional, "any": True}, "$defs": {"Node": {"type": "object", "properties": fields}}}
-    shown = fields | {"name": {"type": "string", "nullable": True}}
+    shown = {"name": {"type": "string", "nullable": True}, "children": {"type": "array", "items": {"type": "object"}}}
     tree = {"type": "object", "properties": shown, "description": "The top.", "nullable": True}
     assert gemma.FORMAT.schema(root)["properties"] == {"tree": tree, "any": True}
 
@@ -183,15 +238,6 @@ def test_bare_values_take_their_type_from_the_schema(schema, text, value):
     reply = f"<tool_call>f<arg_key>x</arg_key><arg_value>{text}</arg_value></tool_call>"
     (call,) = parse(expecting(glm.FORMAT, tools={"f": tool}), [reply])
     assert repr(call.arguments["x"]) == repr(value)
-
-
-@pytest.mark.parametrize("filler", ["</tool_call>", " "])
-def test_a_long_call_is_read_once(filler):
-    reads = []
-    calls = replace(hermes.FORMAT, read=lambda body, tools: reads.append(body) or hermes.FORMAT.read(body, tools))
-    parts = ['<tool_call>{"name": "edit", "arguments": {"path": "', *[filler] * 20_000, '"}}</tool_call>']
-    assert parse(expecting(calls), parts) == [Call("edit", {"path": filler * 20_000})]
-    assert len(reads) == 1
 
 
 def test_parallel_calls_are_paired_with_their_results():
@@ -327,7 +373,7 @@ def in_gemma(arguments):
 )
 def test_gemmas_arguments(text, arguments):
     pieces = parse(expecting(gemma.FORMAT, tools={"f": Tool("f", "", {})}), in_gemma(text))
-    assert pieces == [Text(in_gemma(text)) if arguments is None else Call("f", arguments)]
+    assert pieces == [Call("f", arguments)] if arguments is not None else list(map(type, pieces)) == [Half]
 
 
 TREE = {"type": "object", "properties": {"kids": {"type": "array", "items": {"$ref": "#/$defs/tree"}}}}

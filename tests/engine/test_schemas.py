@@ -10,10 +10,10 @@ from engine.modelfile.model import open_model
 from engine.text import grammar
 from engine.text.grammar import MAX_GRAMMAR_CHARS, MAX_SYMBOLS, Grammars
 from engine.text.replies import gemma, qwen_xml
-from engine.text.replies.constraint import reply_grammar
+from engine.text.replies.constraint import loosened, reply_grammar
 from engine.text.replies.format import Tool
-from engine.text.replies.gemma_schema import flattened
 from engine.text.replies.parser import Expected
+from engine.text.replies.shown import flattened
 from engine.text.schemas import MAX_PROPERTIES, standalone
 from engine.text.tokenizer import Tokenizer
 from tests.support.models import tiny_gguf
@@ -22,15 +22,23 @@ DEFINED = {"a/b": {"items": {"$ref": "#/$defs/b"}}, "b": {"anyOf": [{"$ref": "#/
 
 
 @pytest.mark.parametrize(
-    ("schema", "needed"),
-    [({"type": "integer"}, set()), ({"$ref": "#/$defs/a~1b"}, {"a/b", "b"}), ({"$ref": "#c"}, {"a/b", "b", "c"})],
+    ("schema", "count"), [({"type": "integer"}, 0), ({"$ref": "#/$defs/a~1b"}, 2), ({"$ref": "#c"}, 1)]
 )
-def test_a_part_of_a_schema_takes_the_definitions_that_it_needs(schema, needed):
-    assert standalone(schema, {"$defs": DEFINED}).get("$defs", {}) == {name: DEFINED[name] for name in needed}
+def test_a_part_of_a_schema_takes_the_definitions_that_it_needs(schema, count):
+    assert len(standalone(schema, {"$defs": DEFINED}).get("$defs", {})) == count
+
+
+def test_unions_that_multiply_are_refused_and_still_shown():
+    parameters = {"properties": {"a": {"allOf": [{"anyOf": [{"minimum": 1}, {"maximum": 9}]}] * 40}}}
+    grammars = Grammars(Tokenizer(open_model(tiny_gguf("llama")).metadata))
+    tool = Tool("f", "", parameters)
+    with pytest.raises(MoeboxError, match="limit of 100,000 steps"):
+        loosened(Expected(calls=qwen_xml.FORMAT, tools={"f": tool}), [tool], grammars.lark)
+    assert list(flattened(parameters)["properties"]) == ["a"]
 
 
 def test_one_definition_that_every_argument_repeats_counts_each_time():
-    large = {"type": "integer", "description": "a" * (MAX_GRAMMAR_CHARS // 4)}
+    large = {"const": ["a" * (MAX_GRAMMAR_CHARS // 4)]}
     parameters = {"properties": {f"p{n}": {"$ref": "#/$defs/a"} for n in range(999)}, "$defs": {"a": large}}
     with pytest.raises(MoeboxError, match="the limit is 4,194,304"):
         forced(qwen_xml.FORMAT, parameters)

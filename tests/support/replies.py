@@ -1,10 +1,14 @@
 """Tools, calls and a template for the tests of reply formats."""
 
 import itertools
+import json
+from dataclasses import dataclass
+
+import pytest
 
 from engine.text.replies import parser_for
 from engine.text.replies.format import Tool
-from engine.text.replies.pieces import Call
+from engine.text.replies.pieces import Arguments, Broken, Call, CallStart
 
 TYPES = {"path": "string", "zip": "string", "line": "integer", "force": "boolean", "tags": "array", "env": "object"}
 EDIT = Tool(
@@ -47,21 +51,49 @@ To use a tool, write <tool_call>{"name": ..., "arguments": ...}</tool_call>. The
 {% if enable_thinking %}<think>{% endif %}"""
 
 
-def parse(expected, parts, hidden=()):
-    """The pieces of a reply, with runs of text or reasoning joined."""
-    pieces = []
+@dataclass
+class Half:
+    """A broken call, as far as it was given out."""
+
+    name: str
+    text: str
+
+
+def parse(expected, parts, hidden=(), cut=False):
+    """The pieces of a reply, with runs of text or reasoning joined, and each call as one Call or Half."""
+    pieces, joined = [], []
     parser = parser_for(expected, hidden, pieces.append)
     for part in parts:
         parser.push(part)
-    parser.finish()
-    runs = [(kind, list(run)) for kind, run in itertools.groupby(pieces, type)]
-    return [each for kind, run in runs for each in (run if kind is Call else [kind("".join(p.text for p in run))])]
+    parser.finish(cut)
+    under_way = None
+    for kind, run in itertools.groupby(pieces, type):
+        run = list(run)
+        assert (kind in (Arguments, Call, Broken)) == (under_way is not None)
+        if kind is CallStart:
+            (start,) = run
+            under_way = Half(start.name, "")
+        elif kind is Arguments:
+            under_way.text = "".join(piece.text for piece in run)
+        elif kind is Call:
+            (call,) = run
+            assert under_way == Half(call.name, json.dumps(call.arguments, ensure_ascii=False))
+            joined, under_way = [*joined, call], None
+        elif kind is Broken:
+            assert run[0] is pieces[-1]
+            with pytest.raises(json.JSONDecodeError):
+                json.loads(under_way.text)
+            joined, under_way = [*joined, under_way], None
+        else:
+            joined.append(kind("".join(piece.text for piece in run)))
+    assert under_way is None
+    return joined
 
 
-def parse_however_cut(expected, text, hidden=()):
-    whole = parse(expected, [text], hidden)
+def parse_however_cut(expected, text, hidden=(), cut=False):
+    whole = parse(expected, [text], hidden, cut)
     for step in (1, 2, 3, 7):
-        assert parse(expected, [text[at : at + step] for at in range(0, len(text), step)], hidden) == whole
+        assert parse(expected, [text[at : at + step] for at in range(0, len(text), step)], hidden, cut) == whole
     for at in range(len(text)):
-        assert parse(expected, [text[:at], text[at:]], hidden) == whole
+        assert parse(expected, [text[:at], text[at:]], hidden, cut) == whole
     return whole

@@ -5,10 +5,10 @@ from functools import cached_property
 
 from engine.server.protocols.chat_request import ChatBody
 from engine.server.protocols.choices import ChoicesWriter
-from engine.server.protocols.writer import arguments_text, logprob, new_id
+from engine.server.protocols.writer import logprob, new_id
 from engine.server.query import End, Event
 from engine.text.dialect import call_turn
-from engine.text.replies.pieces import Call, Json, Reasoning, Text
+from engine.text.replies.pieces import Arguments, CallStart, Json, Reasoning, Text
 
 
 class ChatWriter(ChoicesWriter[ChatBody]):
@@ -20,9 +20,12 @@ class ChatWriter(ChoicesWriter[ChatBody]):
     def whole_choice(self, events: list[Event]) -> Json:
         pieces = [event.piece for event in events]
         text = "".join(piece.text for piece in pieces if isinstance(piece, Text))
-        calls = [
-            call_turn(new_id("call_"), each.name, arguments_text(each)) for each in pieces if isinstance(each, Call)
-        ]
+        calls: list[Json] = []
+        for piece in pieces:
+            if isinstance(piece, CallStart):
+                calls.append(call_turn(new_id("call_"), piece.name, ""))
+            elif isinstance(piece, Arguments):
+                calls[-1]["function"]["arguments"] += piece.text
         message: Json = {"role": "assistant", "content": (text or None) if calls else text, "refusal": None}
         if reasoning := "".join(piece.text for piece in pieces if isinstance(piece, Reasoning)):
             message["reasoning_content"] = reasoning
@@ -40,13 +43,17 @@ class ChatWriter(ChoicesWriter[ChatBody]):
                 return self.chunk(index, {"delta": {"content": piece.text}, "logprobs": self._logprobs(event)})
             case Reasoning():
                 return self.chunk(index, {"delta": {"reasoning_content": piece.text}})
-            case Call():
-                place = {"index": self._calls[index]}
+            case CallStart():
                 self._calls[index] += 1
-                deltas = call_turn(new_id("call_"), piece.name, ""), {"function": {"arguments": arguments_text(piece)}}
-                return "".join(self.chunk(index, {"delta": {"tool_calls": [place | delta]}}) for delta in deltas)
+                return self._call_chunk(index, call_turn(new_id("call_"), piece.name, ""))
+            case Arguments():
+                return self._call_chunk(index, {"function": {"arguments": piece.text}})
             case End():
                 return self.last_chunk(index, {"delta": {}}, piece)
+        return ""
+
+    def _call_chunk(self, index: int, delta: Json) -> str:
+        return self.chunk(index, {"delta": {"tool_calls": [{"index": self._calls[index] - 1} | delta]}})
 
     def _logprobs(self, *events: Event) -> Json | None:
         if not self.body.logprobs:

@@ -1,9 +1,9 @@
 """A reply in Anthropic's messages: a run of content blocks."""
 
 from engine.server.protocols.messages_request import MessagesBody
-from engine.server.protocols.writer import Writer, arguments_text, named_event, new_id
+from engine.server.protocols.writer import Writer, named_event, new_id
 from engine.server.query import End, Event
-from engine.text.replies.pieces import Call, Json, Piece, Reasoning, Text
+from engine.text.replies.pieces import Arguments, Broken, Call, CallStart, Json, Reasoning, Text
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "calls": "tool_use"}
 
@@ -16,7 +16,8 @@ class MessagesWriter(Writer[MessagesBody]):
     _open: type | None = None  # its kind
 
     def whole(self, choices: list[list[Event]]) -> Json:
-        content = [_block(piece) for _, piece, _ in choices[0] if not isinstance(piece, End)]
+        """A broken call is left out, since an `input` cannot show that it is unfinished."""
+        content = [_block(piece) for _, piece, _ in choices[0] if isinstance(piece, Text | Reasoning | Call)]
         return self._head() | {"content": content, **self._ending(), "usage": self._usage()} | self.extras()
 
     def opening(self) -> str:
@@ -25,15 +26,17 @@ class MessagesWriter(Writer[MessagesBody]):
         return named_event("message_start", message=self._head() | empty)
 
     def event(self, event: Event) -> str:
-        piece = event.piece
-        if isinstance(piece, End):
-            return self._stop_block()
-        frames = ""
-        if type(piece) is not self._open or isinstance(piece, Call):
-            frames = self._stop_block()
-            self._index, self._open = self._index + 1, type(piece)
-            empty = Call(piece.name, {}) if isinstance(piece, Call) else type(piece)("")
-            frames += named_event("content_block_start", index=self._index, content_block=_block(empty))
+        piece, frames = event.piece, ""
+        match piece:
+            case End() | Call():
+                return self._stop_block()
+            case Broken():  # its block is never stopped, which is when Claude Code would run it
+                self._open = None
+                return ""
+            case CallStart():
+                return self._start_block(Call(piece.name, {}))
+            case Text() | Reasoning() if type(piece) is not self._open:
+                frames = self._start_block(type(piece)(""))
         return frames + named_event("content_block_delta", index=self._index, delta=_delta(piece))
 
     def keep_alive(self) -> str:
@@ -43,8 +46,14 @@ class MessagesWriter(Writer[MessagesBody]):
         last = named_event("message_delta", delta=self._ending(), usage=self._usage(), **self.extras())
         return last + named_event("message_stop")
 
+    def _start_block(self, empty: Text | Reasoning | Call) -> str:
+        frames = self._stop_block()
+        self._index, self._open = self._index + 1, type(empty)
+        return frames + named_event("content_block_start", index=self._index, content_block=_block(empty))
+
     def _stop_block(self) -> str:
-        return named_event("content_block_stop", index=self._index) if self._open else ""
+        was_open, self._open = self._open, None
+        return named_event("content_block_stop", index=self._index) if was_open else ""
 
     def _head(self) -> Json:
         return {"id": self.id, "type": "message", "role": "assistant", "model": self.model}
@@ -66,7 +75,7 @@ class MessagesWriter(Writer[MessagesBody]):
         }
 
 
-def _block(piece: Piece) -> Json:
+def _block(piece: Text | Reasoning | Call) -> Json:
     match piece:
         case Text():
             return {"type": "text", "text": piece.text}
@@ -76,11 +85,11 @@ def _block(piece: Piece) -> Json:
             return {"type": "tool_use", "id": new_id("toolu_"), "name": piece.name, "input": piece.arguments}
 
 
-def _delta(piece: Piece) -> Json:
+def _delta(piece: Text | Reasoning | Arguments) -> Json:
     match piece:
         case Text():
             return {"type": "text_delta", "text": piece.text}
         case Reasoning():
             return {"type": "thinking_delta", "thinking": piece.text}
-        case Call():
-            return {"type": "input_json_delta", "partial_json": arguments_text(piece)}
+        case Arguments():
+            return {"type": "input_json_delta", "partial_json": piece.text}

@@ -1,16 +1,37 @@
 """A reply in OpenAI's responses: a run of output items."""
 
 import itertools
+import json
+import re
 
 from engine.server.errors import ApiError, error_event
 from engine.server.protocols.responses_request import ResponsesBody
 from engine.server.protocols.responses_tools import Custom, Offer
-from engine.server.protocols.writer import Writer, arguments_text, logprob, named_event, new_id
+from engine.server.protocols.writer import Writer, logprob, named_event, new_id
 from engine.server.query import End, Event
 from engine.server.reply import Reply
-from engine.text.replies.pieces import Call, Json, Reasoning, Text
+from engine.text.replies.pieces import Arguments, Broken, Call, CallStart, Json, Reasoning, Text
 
 _PART_TYPES = {Text: "output_text", Reasoning: "reasoning_text"}
+_CALL_KEYS = {"function_call": "arguments", "custom_tool_call": "input"}
+_INPUT = '{"input": "'
+_STRING = re.compile(r'(?:[^"\\]|\\.)*+')
+
+
+class _CustomInput:
+    """Takes a custom tool's text out of the JSON of its function's arguments, as that is written."""
+
+    def __init__(self) -> None:
+        self._head = ""
+        self._is_over = False
+
+    def of(self, arguments: str) -> str:
+        room = len(_INPUT) - len(self._head)
+        self._head += arguments[:room]
+        if self._head != _INPUT or self._is_over or not (match := _STRING.match(arguments[room:])):
+            return ""
+        self._is_over = room + match.end() < len(arguments)
+        return str(json.loads(f'"{match[0]}"'))
 
 
 class ResponsesWriter(Writer[ResponsesBody]):
@@ -24,6 +45,8 @@ class ResponsesWriter(Writer[ResponsesBody]):
         self._output: list[Json] = []  # the last one may be under way
         self._part: Json = {}  # of the item under way, if that is text or reasoning
         self._texts: list[str] = []
+        self._key = ""  # of the item under way, if that is a call: where its text goes
+        self._input = _CustomInput()
 
     def whole(self, choices: list[list[Event]]) -> Json:
         for event in (*choices[0], Event(0, self.reply.ends[0])):
@@ -38,15 +61,27 @@ class ResponsesWriter(Writer[ResponsesBody]):
 
         OpenAI's JavaScript SDK takes it in place of all that it has gathered, so it must hold the output so far.
         """
-        output = [*self._output[:-1], self._output[-1] | {"content": [self._written()]}] if self._part else self._output
+        so_far = {"content": [self._written()]} if self._part else {self._key: "".join(self._texts)}
+        output = [*self._output[:-1], self._output[-1] | so_far] if self._part or self._key else self._output
         return self._frame("in_progress", response=self._response("in_progress") | {"output": output, "tools": []})
 
     def event(self, event: Event) -> str:
         piece = event.piece
-        if isinstance(piece, End):
-            return self._end_part("incomplete" if piece.reason == "length" else "completed")
-        if isinstance(piece, Call):
-            return self._end_part() + self._call(piece)
+        match piece:
+            case End():
+                return self._end_part("incomplete" if piece.reason == "length" else "completed")
+            case CallStart():
+                return self._end_part() + self._start_call(piece.name)
+            case Arguments():
+                return self._call_delta(self._input.of(piece.text) if self._key == "input" else piece.text)
+            case Call():
+                return self._end_call(piece)
+            case Broken():
+                # Codex runs any item that is done, so this one never is. Half an input could pass for a whole one.
+                text = "" if self._key == "input" else "".join(self._texts)
+                self._output[-1] |= {self._key: text, "status": "incomplete"}
+                self._key, self._texts = "", []
+                return ""
         kind = _PART_TYPES[type(piece)]
         frames = "" if self._part.get("type") == kind else self._end_part() + self._start_part(kind)
         self._texts.append(piece.text)
@@ -88,20 +123,29 @@ class ResponsesWriter(Writer[ResponsesBody]):
             + self._end_item(content=[part], status=status)
         )
 
-    def _call(self, call: Call) -> str:
-        offer = self._offers[call.name]
-        item: Json = {"call_id": new_id("call_"), "name": offer.declared.name}
-        item |= {"namespace": offer.namespace} if offer.namespace else {}
-        kind, key, text = "function_call", "arguments", arguments_text(call)
-        if isinstance(offer.declared, Custom):
+    def _start_call(self, name: str) -> str:
+        offer = self._offers.get(name)
+        kind = "custom_tool_call" if offer and isinstance(offer.declared, Custom) else "function_call"
+        item: Json = {"call_id": new_id("call_"), "name": offer.declared.name if offer else name}
+        item |= {"namespace": offer.namespace} if offer and offer.namespace else {}
+        self._key, self._input = _CALL_KEYS[kind], _CustomInput()
+        return self._add_item({"id": new_id("fc_"), "type": kind, **item, self._key: ""})
+
+    def _call_delta(self, text: str) -> str:
+        self._texts.append(text)
+        return self._about_item(f"{self._output[-1]['type']}_{self._key}.delta", delta=text) if text else ""
+
+    def _end_call(self, call: Call) -> str:
+        item, key, frames = self._output[-1], self._key, ""
+        if key == "input" and not any(self._texts):  # the model named its argument otherwise, or wrote another first
             given = call.arguments.get("input")
-            kind, key, text = "custom_tool_call", "input", given if isinstance(given, str) else text
-        return (
-            self._add_item({"id": new_id("fc_"), "type": kind, **item, key: ""})
-            + self._about_item(f"{kind}_{key}.delta", delta=text)
-            + self._about_item(f"{kind}_{key}.done", name=item["name"], **{key: text})
-            + self._end_item(**{key: text}, status="completed")
-        )
+            frames = self._call_delta(
+                given if isinstance(given, str) else json.dumps(call.arguments, ensure_ascii=False)
+            )
+        text = "".join(self._texts)
+        self._key, self._texts = "", []
+        frames += self._about_item(f"{item['type']}_{key}.done", name=item["name"], **{key: text})
+        return frames + self._end_item(**{key: text}, status="completed")
 
     def _add_item(self, item: Json) -> str:
         self._output.append(item | {"status": "in_progress"})

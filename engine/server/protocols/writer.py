@@ -10,7 +10,7 @@ from engine.server.errors import ApiError, error_event
 from engine.server.protocols.body import Body
 from engine.server.query import Event, Score
 from engine.server.reply import Reply
-from engine.text.replies.pieces import Call, Json
+from engine.text.replies.pieces import Json
 
 B = TypeVar("B", bound=Body)
 
@@ -55,7 +55,7 @@ class Writer(ABC, Generic[B]):
             "prefill_tps": outcome.prefill_tps,
             "decode_tps": outcome.decode_tps,
         }
-        warnings = {"warnings": self.reply.query.warnings} if self.reply.query.warnings else {}
+        warnings = {"warnings": self.reply.warnings} if self.reply.warnings else {}
         return {"timings": {name: round(value, 2) for name, value in timings.items()}} | warnings
 
 
@@ -65,10 +65,6 @@ def new_id(prefix: str) -> str:
 
 def named_event(name: str, /, **fields: object) -> str:
     return f"event: {name}\ndata: {encode({'type': name} | fields)}\n\n"
-
-
-def arguments_text(call: Call) -> str:
-    return json.dumps(call.arguments, ensure_ascii=False)
 
 
 def token_text(score: Score) -> str:

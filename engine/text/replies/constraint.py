@@ -1,8 +1,9 @@
 """The grammar of a reply that is bound by a tool choice or a schema. The reasoning before it is left free."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from engine.errors import GrammarError
 from engine.text.replies.format import CallFormat, Tool
 from engine.text.replies.lark import SPACE, Lark
 from engine.text.replies.parser import Expected, State
@@ -16,19 +17,18 @@ def reply_grammar(
     expected: Expected, controls: Mapping[str, int], required: Sequence[Tool], schema: Json | None
 ) -> str | None:
     """None where anything goes. The reply calls one of `required`, if there are any; else its text fits `schema`."""
-    thinking, calls, tools = expected.thinking, expected.calls, expected.tools.values()
-    barred = calls.triggers if calls and not tools else ()
-    if not (required or barred or schema is not None or any(tool.strict for tool in tools)):
+    thinking, calls, tools = expected.thinking, expected.calls, _callable(expected, required)
+    is_barred = bool(calls and not tools)
+    is_bound = required or schema is not None or expected.allowed is not None or any(tool.strict for tool in tools)
+    if not (is_bound or is_barred):
         return None
     lark = Lark(controls)
     header = lark.literal(thinking.answer) if thinking else ""
-    text = lark.text_without(barred)
+    text = lark.text_without(calls.triggers if calls and is_barred else ())
     options = [] if required else [f"{header} {text if schema is None else lark.json(schema)}"]
     if calls and tools:
-        # Where a call is the model's own choice, only a strict tool's schema binds it. JSON values can go unchecked.
-        offered = [each if each.strict or calls.value_tags else replace(each, parameters=_ANY) for each in tools]
         after_text = not required and schema is None and not header
-        options.append(_calls(lark, calls, required or offered, after_text=after_text, parallel=expected.parallel))
+        options.append(_calls(lark, calls, tools, after_text=after_text, parallel=expected.parallel))
     start, space = lark.either(options), "" if header else SPACE
     if thinking and expected.start is State.REASONING:
         start = f"{lark.until(thinking.closer)} {space} {start}"
@@ -37,11 +37,56 @@ def reply_grammar(
     return lark.grammar(start)
 
 
+def loosened(
+    expected: Expected, required: Sequence[Tool], check: Callable[[str], object]
+) -> tuple[Expected, list[Tool], list[str]]:
+    """The same, with any arguments allowed for the tools whose schemas cannot be enforced, and a warning for each.
+
+    `check` compiles a grammar. Where no tool can be enforced, its error stands.
+    """
+    faults: dict[str, GrammarError] = {}
+    tools = _callable(expected, required)
+    for tool in tools:
+        if expected.calls and tool.parameters is not _ANY:
+            try:
+                lark = Lark({})
+                check(lark.grammar(expected.calls.rule(lark, tool)))
+            except GrammarError as error:
+                if "limit of" in error.cause:  # the request is refused, before every tool has cost as much
+                    raise
+                faults[tool.name] = error
+    if faults and len(faults) == len(tools):
+        raise next(iter(faults.values()))
+
+    def loose(tool: Tool) -> Tool:
+        return replace(tool, parameters=_ANY) if tool.name in faults else tool
+
+    warnings = [f"the arguments of the tool {name!r} are unchecked: {error.cause}" for name, error in faults.items()]
+    offered = {name: loose(tool) for name, tool in expected.tools.items()}
+    return replace(expected, tools=offered), list(map(loose, required)), warnings
+
+
+def _callable(expected: Expected, required: Sequence[Tool]) -> list[Tool]:
+    """Where a call is the model's own choice, only a strict tool's schema binds it."""
+    tools = required or [each if each.strict else replace(each, parameters=_ANY) for each in expected.tools.values()]
+    return [tool for tool in tools if expected.allowed is None or tool.name in expected.allowed]
+
+
 def _calls(lark: Lark, calls: CallFormat, tools: Sequence[Tool], *, after_text: bool, parallel: bool) -> str:
-    check_properties([tool.parameters for tool in tools])  # some formats write an object's rule themselves
+    check_properties([tool.parameters for tool in tools])  # an object's rule is not written by llguidance
     before, between, after = calls.layout
     trigger = lark.either(map(lark.until if after_text else lark.literal, calls.triggers))
     opening = f"{trigger} {lark.literal(before.removeprefix(calls.triggers[0]))}"
-    call = lark.either(calls.rule(lark, tool) for tool in tools)
+    if after_text and calls.bare:
+        opening = lark.either([opening, lark.until_line(calls.bare)])
+    call = lark.either(_call(lark, calls, tool) for tool in tools)
     more = f"({lark.literal(between)} {call})*" if parallel and between else ""
     return f"{opening} {call} {more} {lark.literal(after)}"
+
+
+def _call(lark: Lark, calls: CallFormat, tool: Tool) -> str:
+    """Most faults of a schema show only when it is compiled. The others are put off until then, for `loosened`."""
+    try:
+        return calls.rule(lark, tool)
+    except GrammarError:
+        return "unenforceable"  # no rule has this name

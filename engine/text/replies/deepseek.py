@@ -1,30 +1,36 @@
 """DeepSeek. V3 and R1 write `function SEP f` and the arguments in a fenced block; V3.1 writes `f SEP {"x": 1}`."""
 
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from engine.text.replies.format import CallFormat, Tool, Tools, json_call
-from engine.text.replies.pieces import Call, Json
+from engine.text.replies.calls import Calls
+from engine.text.replies.format import CallFormat, Tool
+from engine.text.replies.json_calls import read_last_arguments
+from engine.text.replies.pieces import Json
+from engine.text.replies.source import Reading, Source
+from engine.text.replies.values import json_arguments
 
 FIRST, BEGIN, SEP, END, LAST = (
     "<\uff5ctool\u2581" + name.replace(" ", "\u2581") + "\uff5c>"
     for name in ("calls begin", "call begin", "sep", "call end", "calls end")
 )
-_FENCED = re.compile(rf"function{SEP}([^\n]*+)\s*+```(?:json)?+(.*)```", re.DOTALL)
 
 
-def _read_fenced(body: str, _: Tools) -> list[Call]:
-    if not (match := _FENCED.fullmatch(body.strip())):
-        raise ValueError("it has no fenced block")
-    return [json_call(match[1], match[2])]
+def _read_fenced(source: Source, calls: Calls) -> Reading[None]:
+    yield from source.expect(f"function{SEP}")
+    calls.begin((yield from source.name()))
+    yield from source.space()
+    yield from source.take("```json", "```")
+    yield from read_last_arguments(source, calls, "```")
 
 
-def _read_bare(body: str, _: Tools) -> list[Call]:
-    name, _separator, arguments = body.partition(SEP)
-    return [json_call(name, arguments)]
+def _read_bare(source: Source, calls: Calls) -> Reading[None]:
+    name = yield from source.name()
+    yield from source.expect(SEP)
+    calls.begin(name)
+    yield from read_last_arguments(source, calls)
 
 
 def _fenced(name: str, arguments: str) -> str:
@@ -57,10 +63,10 @@ V3 = CallFormat(
     signs=(BEGIN, "```json"),
     opener=BEGIN,
     closer=END,
-    read=_read_fenced,
+    reader=_read_fenced,
     layout=(FIRST + BEGIN, f"\n```{END}\n{BEGIN}", f"\n```{END}{LAST}"),
     rule=lambda lark, tool: " ".join(
-        [lark.literal(f"function{SEP}{tool.name}\n```json\n"), lark.json(tool.parameters)]
+        [lark.literal(f"function{SEP}{tool.name}\n```json\n"), json_arguments(lark, tool.parameters)]
     ),
     section=(FIRST, LAST),
     inner=(SEP,),
@@ -70,9 +76,9 @@ V3 = CallFormat(
 V3_1 = replace(
     V3,
     signs=(BEGIN,),
-    read=_read_bare,
+    reader=_read_bare,
     layout=(FIRST + BEGIN, END + BEGIN, END + LAST),
-    rule=lambda lark, tool: f"{lark.literal(tool.name + SEP)} {lark.json(tool.parameters)}",
+    rule=lambda lark, tool: f"{lark.literal(tool.name + SEP)} {json_arguments(lark, tool.parameters)}",
     history=list,
     describe=partial(_describe, f"{BEGIN}tool_call_name{SEP}tool_call_arguments{END}"),
 )

@@ -1,14 +1,18 @@
-"""What describes a format, and the readers that several formats share."""
+"""What describes a format, and the parts that several formats share."""
 
 import itertools
 import json
 import secrets
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from engine.text.json_text import read_json
+from engine.text.replies.calls import Calls
 from engine.text.replies.lark import Lark
-from engine.text.replies.pieces import Call, Json
+from engine.text.replies.pieces import Call, Json, Piece
+from engine.text.replies.source import Reading, Source
+from engine.text.replies.values import json_arguments
 
 # A format's `schema` may end a name with this, so that the template does not recognise the name. It is taken out of
 # the prompt. Its space keeps the name's place in a sorted list.
@@ -33,6 +37,7 @@ class Thinking:
     gap: str = ""  # what the model writes after the opener
     answer: str = ""  # what must stand before the answer
     pause: str = ""  # what the model writes after the closer
+    reserved: tuple[str, ...] = ()  # marks that are never text. Where there are any, reasoning may begin again
 
 
 THINK = Thinking("<think>", "</think>", gap="\n", pause="\n\n")
@@ -42,15 +47,17 @@ THINK = Thinking("<think>", "</think>", gap="\n", pause="\n\n")
 class CallFormat:
     signs: tuple[str, ...]  # a template in this format holds them all
     opener: str
-    closer: str | None  # None where the calls run to the end of the reply
-    # The calls in the text between those two. Raises ValueError where it is malformed.
-    read: Callable[[str, Tools], list[Call]]
+    closer: str | None  # None where nothing marks the end of the calls
+    # Reads the calls after the opener, up to the closer. Raises ValueError where they are malformed.
+    reader: Callable[[Source, Calls], Reading[None]]
     # For a grammar: the text before, between and after calls, and an expression for one call to a tool.
     # Nothing stands between calls in a format that has one at most.
     layout: tuple[str, str, str]
     rule: Callable[[Lark, Tool], str]
     section: tuple[str, ...] = ()  # the markers before and after all the calls
     aliases: tuple[str, ...] = ()  # other spellings of the opener
+    bare: str = ""  # opens a call too, for a model that leaves the opener out, at the start of a line
+    is_marked: bool = True  # False where the opener is also ordinary text
     inner: tuple[str, ...] = ()  # the markers inside a call, which may be control tokens
     value_tags: tuple[str, str] | None = None  # what encloses a raw value; None where values are JSON
     history: Callable[[list[Json]], list[Json]] = list  # earlier turns, as this format's templates want them
@@ -59,12 +66,23 @@ class CallFormat:
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return (*self.section, self.opener, *self.aliases, *([self.closer] if self.closer else []), *self.inner)
+        return (*self.section, self.opener, *self.aliases, *filter(None, [self.closer, self.bare]), *self.inner)
 
     @property
     def triggers(self) -> tuple[str, ...]:
         """Each marker that can begin the first call."""
         return self.markers[0], *self.aliases
+
+    def read(self, body: str, tools: Tools) -> list[Call]:
+        """The calls in a whole text between the opener and the closer, which a template wrote."""
+        pieces: list[Piece] = []
+        source = Source(self.markers, is_exact=True)
+        source.feed(body + (self.closer or ""))
+        source.ended = True
+        schemas = {name: tool.parameters for name, tool in tools.items()}
+        with suppress(StopIteration):
+            next(self.reader(source, Calls(schemas, pieces.append)))
+        return [piece for piece in pieces if isinstance(piece, Call)]
 
 
 def json_call(name: str, arguments: object) -> Call:
@@ -76,23 +94,9 @@ def json_call(name: str, arguments: object) -> Call:
     return Call(name.strip(), arguments)
 
 
-def object_call(value: object) -> Call:
-    match value:
-        case {"name": str(name), "arguments": arguments} | {"name": str(name), "parameters": arguments}:
-            return json_call(name, arguments)
-        case {"name": str(name), **rest} if not rest:
-            return Call(name, {})
-    raise ValueError("it is not a call")
-
-
-def read_list(body: str, _: Tools) -> list[Call]:
-    value = read_json(body)
-    return [object_call(each) for each in (value if isinstance(value, list) else [value])]
-
-
 def object_rule(lark: Lark, tool: Tool) -> str:
     head = lark.literal(f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "arguments": ')
-    return f"{head} {lark.json(tool.parameters)} {lark.literal('}')}"
+    return f"{head} {json_arguments(lark, tool.parameters)} {lark.literal('}')}"
 
 
 def exchanges_of(messages: list[Json]) -> list[tuple[Json, list[Json]]]:

@@ -1,103 +1,69 @@
 """Gemma 4: `<|tool_call>call:f{a:<|"|>text<|"|>,b:[1,{c:true}]}<tool_call|>`.
 
-Arguments are like JSON, with bare keys in alphabetical order, and strings that have no escapes. JSON is read too, and
-a grammar asks for it where a schema says more of a value than its type.
+Arguments are like JSON, with bare keys, and strings that have no escapes. JSON is read too, and a grammar asks for it
+where a schema says more of a value than its type.
 """
 
 import json
 import re
 
-from engine.text.json_text import read_json
-from engine.text.replies.format import CallFormat, Thinking, Tool, Tools, exchanges_of, json_call
-from engine.text.replies.gemma_schema import disguised, flattened
+from engine.text.replies.calls import Calls
+from engine.text.replies.format import DISGUISE, CallFormat, Thinking, Tool, exchanges_of
+from engine.text.replies.json_calls import read_last_arguments
+from engine.text.replies.json_values import BARE_KEY
 from engine.text.replies.lark import Lark
-from engine.text.replies.pieces import Call, Json
-from engine.text.schemas import resolve, standalone
+from engine.text.replies.pieces import Json
+from engine.text.replies.shown import flattened
+from engine.text.replies.source import Reading, Source
+from engine.text.replies.values import Values
 
 OPENER, CLOSER, QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
-_CALL = re.compile(r"\s*+call:([^{]*+)(.*)", re.DOTALL)
-_KEY = r'[^\s"{}\[\],:][^"{}\[\],:]*+'
-# A string of either kind, a bare key, or null as the template prints it. A string that is never closed takes the rest.
-_TOKEN = re.compile(
-    rf'<\|"\|>(?P<raw>.*?)(?:<\|"\|>|\Z)|"(?:[^"\\]|\\.)*+"?|(?<=[{{,])\s*+(?P<key>{_KEY})(?=:)|None', re.DOTALL
-)
-_REMARKS = {"title", "description", "default", "examples", "$schema", "$comment", "$defs", "definitions"}
-_MAX_DEPTH = 8  # a schema's references may form a loop
+_PLAIN_KEY = r"/[\w$@.-]+:/"
+_KEYWORDS = ("description", "type", "properties", "required", "nullable")
 
 
-def _as_json(match: re.Match[str]) -> str:
-    if match.lastgroup:
-        return json.dumps(match["raw"] if match.lastgroup == "raw" else match["key"].strip(), ensure_ascii=False)
-    return "null" if match[0] == "None" else match[0]
+def _read(source: Source, calls: Calls) -> Reading[None]:
+    yield from source.expect("call:")
+    calls.begin((yield from source.name()))
+    yield from read_last_arguments(source, calls, quote=QUOTE)
 
 
-def _read(body: str, _: Tools) -> list[Call]:
-    if not (match := _CALL.fullmatch(body)):
-        raise ValueError("it is not a call")
-    return [json_call(match[1], read_json(_TOKEN.sub(_as_json, match[2])))]
+class _Values(Values):
+    space = ""
 
+    def key(self, key: str) -> str:
+        is_bare = re.fullmatch(BARE_KEY, key) and key == key.strip()
+        own = self.lark.literal(f"{key}:") if is_bare else f'{self.word(key)} ":"'
+        return f'({own} | {super().word(key)} ":" " "?)'
 
-class _Values:
-    """Grammar expressions for the parts of one tool's schema."""
+    def other_key(self, keys: list[str]) -> str:
+        return f"""({self.unlisted(_PLAIN_KEY, [f"{key}:" for key in keys])} | {super().other_key(keys)} " "?)"""
 
-    def __init__(self, lark: Lark, root: Json) -> None:
-        self._lark, self._root = lark, root
-        self._known: dict[tuple[int, int], tuple[str, object]] = {}  # each holds its schema, whose id must stay its own
+    def word(self, word: str) -> str:
+        return self.lark.literal(json.dumps(word, ensure_ascii=False) if QUOTE in word else QUOTE + word + QUOTE)
 
-    def of(self, schema: object, depth: int) -> str:
-        key = id(schema), depth
-        if key not in self._known:
-            rules = (
-                {name: it for name, it in schema.items() if name not in _REMARKS} if isinstance(schema, dict) else {}
-            )
-            own = self._own_form(rules, depth - 1) if depth else None
-            self._known[key] = own or self._lark.json(standalone(rules, self._root)), schema
-        return self._known[key][0]
-
-    def _own_form(self, schema: Json, depth: int) -> str | None:
-        lark, quote = self._lark, self._lark.literal(QUOTE)
-        match schema:
-            case {"$ref": str(reference), **rest} if not rest and (target := resolve(reference, self._root)):
-                return self.of(target, depth)
-            case {"anyOf": [_, *_] as options, **rest} if not rest:
-                return lark.either(self.of(each, depth) for each in options)
-            case {"type": [_, *_] as kinds, **rest} if not rest:
-                return lark.either(self.of({"type": kind}, depth) for kind in kinds)
-            case {"enum": [_, *_] as words, **rest} if rest in ({}, {"type": "string"}) and _are_strings(words):
-                return lark.either(lark.literal(QUOTE + word + QUOTE) for word in words)
-            case {"type": "string", **rest} if not rest:
-                return f"{quote} {lark.until(QUOTE)}"
-            case {"type": "array", "items": dict(items), **rest} if not rest:
-                item = lark.either([self.of(items, depth)])
-                return f'"[" ({item} ("," {item})*)? "]"'
-            case {"type": "object", "properties": dict(properties), **rest} if _is_closed(properties, rest):
-                return self._object(properties, set(rest.get("required", [])), depth)
-        return None
-
-    def _object(self, properties: Json, required: set[str], depth: int) -> str:
-        """Built from the last key back: what may come where no key has yet been written, and where one has."""
-        lark, first, later = self._lark, '"}"', '"}"'
-        for key in sorted(properties, key=str.lower, reverse=True):
-            written = key if re.fullmatch(_KEY, key) and key == key.strip() else QUOTE + key + QUOTE
-            rest = f"{lark.literal(f'{written}:')} {self.of(properties[key], depth)} {later}"
-            first = lark.either([rest] if key in required else [rest, first])
-            later = lark.either([f'"," {rest}'] if key in required else [f'"," {rest}', later])
-        return f'"{{" {first}'
-
-
-def _are_strings(values: object) -> bool:
-    return isinstance(values, list) and all(isinstance(value, str) for value in values)
-
-
-def _is_closed(properties: Json, rest: Json) -> bool:
-    """Whether an object needs no keys but its listed ones."""
-    required = rest.get("required", [])
-    plain = rest.keys() <= {"required", "additionalProperties"} and not rest.get("additionalProperties")
-    return plain and _are_strings(required) and set(required) <= properties.keys()
+    def text(self) -> str:
+        return f"{self.lark.literal(QUOTE)} {self.lark.until(QUOTE)}"
 
 
 def _rule(lark: Lark, tool: Tool) -> str:
-    return f"{lark.literal(f'call:{tool.name}')} {_Values(lark, tool.parameters).of(tool.parameters, _MAX_DEPTH)}"
+    return f"{lark.literal(f'call:{tool.name}')} {_Values(lark, tool.parameters).arguments()}"
+
+
+def _adapted(part: Json) -> Json:
+    """Its templates print one `type`, and the first ones skip a parameter that is named like a schema's keyword."""
+
+    def name(key: object) -> object:
+        return f"{key}{DISGUISE}" if key in _KEYWORDS else key
+
+    changed: Json = {}
+    if "oneOf" in part:
+        changed["type"] = "|".join(dict.fromkeys(str(each.get("type", "any")) for each in part["oneOf"]))
+    if isinstance(properties := part.get("properties"), dict):
+        changed["properties"] = {name(key): each for key, each in properties.items()}
+    if isinstance(required := part.get("required"), list):
+        changed["required"] = list(map(name, required))
+    return part | changed
 
 
 def _history(messages: list[Json]) -> list[Json]:
@@ -118,15 +84,15 @@ def _history(messages: list[Json]) -> list[Json]:
     return turns
 
 
-THOUGHT = Thinking("<|channel>thought", "<channel|>", gap="\n")
+THOUGHT = Thinking("<|channel>thought", "<channel|>", gap="\n", reserved=("<|channel>", "<channel|>"))
 FORMAT = CallFormat(
     signs=(f"{OPENER}call:", QUOTE),
     opener=OPENER,
     closer=CLOSER,
-    read=_read,
+    reader=_read,
     layout=(OPENER, CLOSER + OPENER, CLOSER),
     rule=_rule,
     value_tags=(QUOTE, QUOTE),
     history=_history,
-    schema=lambda parameters: disguised(flattened(parameters)),
+    schema=lambda parameters: flattened(parameters, _adapted),
 )

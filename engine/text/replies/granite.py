@@ -2,7 +2,8 @@
 
 import json
 
-from engine.text.replies.format import CallFormat, object_rule, read_list
+from engine.text.replies.format import CallFormat, object_rule
+from engine.text.replies.json_calls import read_objects
 from engine.text.replies.pieces import Json
 
 OPENER = "<|tool_call|>"
@@ -20,7 +21,7 @@ FORMAT = CallFormat(
     signs=(OPENER, "<|start_of_role|>"),
     opener=OPENER,
     closer=None,
-    read=read_list,
+    reader=read_objects,
     layout=(f"{OPENER}[", ", ", "]"),
     rule=object_rule,
     aliases=("<tool_call>",),  # what 3.1 writes, whatever its template tells it

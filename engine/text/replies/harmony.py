@@ -3,25 +3,46 @@
 The header names a channel (`analysis` is the reasoning) and, for a call, a recipient: `to=functions.f`.
 """
 
+import json
 import re
 from collections.abc import Callable, Collection
 
-from engine.text.replies.format import CallFormat, Thinking, Tool, Tools, json_call, one_call_a_turn
+from engine.text.replies.calls import Calls
+from engine.text.replies.format import CallFormat, Thinking, Tool, one_call_a_turn
+from engine.text.replies.json_calls import read_last_arguments
 from engine.text.replies.lark import Lark
 from engine.text.replies.parser import Expected, Parser, State
-from engine.text.replies.pieces import Call, Json, Piece, Text
+from engine.text.replies.pieces import Json, Piece, Text
+from engine.text.replies.shown import flattened
+from engine.text.replies.source import Reading, Source
+from engine.text.replies.values import json_arguments
 
 START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
-_RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
+_RECIPIENT = re.compile(r"to=(?!(?:assistant|user|all)(?![^\s<]))(?:functions\.)?([^\s<]+)")  # those three are no tools
 
 
-def _read(body: str, _: Tools) -> list[Call]:
-    name, _marker, arguments = body.partition(MESSAGE)
-    return [json_call(name, arguments)]
+def _read(source: Source, calls: Calls) -> Reading[None]:
+    name = yield from source.name()
+    yield from source.space()
+    calls.begin(name)
+    yield from read_last_arguments(source, calls)
 
 
 def _rule(lark: Lark, tool: Tool) -> str:
-    return f"{lark.literal(f'{tool.name} {CONSTRAIN}json{MESSAGE}')} {lark.json(tool.parameters)}"
+    return f"{lark.literal(f'{tool.name} {CONSTRAIN}json{MESSAGE}')} {json_arguments(lark, tool.parameters)}"
+
+
+def _schema(parameters: Json) -> Json:
+    """Its template joins some defaults to text as they are, and reads `nullable` only of a string or an array."""
+
+    def adapted(part: Json) -> Json:
+        if (part.get("enum") or part.get("oneOf")) and not isinstance(part.get("default", ""), str):
+            part = part | {"default": json.dumps(part["default"], ensure_ascii=False)}
+        if part.get("nullable") and part.get("type") in ("integer", "number", "boolean"):
+            part = part | {"type": [part["type"], "null"]}
+        return part
+
+    return flattened(parameters, adapted)
 
 
 def _turn(message: Json) -> Json:
@@ -38,9 +59,10 @@ FORMAT = CallFormat(
     signs=(ANALYSIS.opener, "<|call|>"),
     opener=f"{CHANNEL}commentary to=functions.",
     closer=None,
-    read=_read,
+    reader=_read,
     layout=(f"{CHANNEL}commentary to=functions.", "", ""),
     rule=_rule,
+    schema=_schema,
     history=lambda messages: list(map(_turn, one_call_a_turn(messages))),
 )
 
@@ -51,7 +73,6 @@ class HarmonyParser(Parser):
     def __init__(self, expected: Expected, hidden: Collection[str], emit: Callable[[Piece], None]) -> None:
         super().__init__(expected, hidden, emit)
         self._header: list[str] = []
-        self._recipient = ""
         self._answered = False
 
     @staticmethod
@@ -62,14 +83,12 @@ class HarmonyParser(Parser):
     def answering(self) -> bool:
         return self.state is State.TEXT
 
-    def finish(self) -> None:
-        self._plain(self._held)
+    def _end(self, cut: bool) -> None:
         header = "".join(self._header)
         if self.state is State.START and header and "<|" not in header and "to=" not in header:
             self._give(Text(header))  # the model ignored the format
         elif self.state is State.TEXT and self._space:
             self._give(Text("".join(self._space)))
-        self._end_message()
 
     def _plain(self, text: str) -> None:
         if self.state is State.START:
@@ -79,24 +98,18 @@ class HarmonyParser(Parser):
 
     def _marker(self, marker: str) -> None:
         if self.state is not State.START and marker in (START, CHANNEL, END):
-            self._end_message()
+            self._enter(State.START)
         if self.state is not State.START:
             return
         if marker != MESSAGE:
             self._header.append(marker)
             return
         header, self._header = "".join(self._header), []
-        if recipient := _RECIPIENT.search(header):
-            self.state, self._recipient = State.CALL, recipient[1]
-        elif f"{CHANNEL}analysis" in header:
+        if recipients := _RECIPIENT.findall(header):
+            self._begin_calls("", f"{recipients[-1]} ")
+        elif header.rpartition(CHANNEL)[2].startswith("analysis"):
             self._enter(State.REASONING)
         else:
             self._enter(State.TEXT)
             self._space = ["\n\n"] if self._answered else []
             self._answered = True
-
-    def _end_message(self) -> None:
-        body, self._body = "".join(self._body), []
-        if self.state is State.CALL and not self._give_calls(self._recipient + MESSAGE + body):
-            self._give(Text(f"{self._recipient} {body}"))
-        self._enter(State.START)

@@ -2,29 +2,34 @@
 
 import re
 
-from engine.text.replies.format import CallFormat, Tool, Tools, json_call, rename_calls
+from engine.text.replies.calls import Calls
+from engine.text.replies.format import CallFormat, Tool, rename_calls
+from engine.text.replies.json_calls import read_last_arguments
 from engine.text.replies.lark import Lark
-from engine.text.replies.pieces import Call
+from engine.text.replies.source import Reading, Source
+from engine.text.replies.values import json_arguments
 
 FIRST, LAST = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
 BEGIN, ARGUMENTS, END = "<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"
 
 
-def _read(body: str, _: Tools) -> list[Call]:
-    label, _marker, arguments = body.partition(ARGUMENTS)
-    return [json_call(re.sub(r"^functions\.|:\d+$", "", label.strip()), arguments)]
+def _read(source: Source, calls: Calls) -> Reading[None]:
+    label = yield from source.name()
+    yield from source.expect(ARGUMENTS)
+    calls.begin(re.sub(r"^functions\.|:\d+$", "", label))
+    yield from read_last_arguments(source, calls)
 
 
 def _rule(lark: Lark, tool: Tool) -> str:
     label = lark.literal(f"functions.{tool.name}:")
-    return f"{label} /[0-9]{{1,5}}/ {lark.literal(ARGUMENTS)} {lark.json(tool.parameters)}"
+    return f"{label} /[0-9]{{1,5}}/ {lark.literal(ARGUMENTS)} {json_arguments(lark, tool.parameters)}"
 
 
 FORMAT = CallFormat(
     signs=(FIRST, ARGUMENTS),
     opener=BEGIN,
     closer=END,
-    read=_read,
+    reader=_read,
     layout=(FIRST + BEGIN, END + BEGIN, END + LAST),
     rule=_rule,
     section=(FIRST, LAST),

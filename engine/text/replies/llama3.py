@@ -2,22 +2,25 @@
 
 import json
 
-from engine.text.replies.format import CallFormat, Tool, one_call_a_turn, read_list
+from engine.text.replies.format import CallFormat, Tool, one_call_a_turn
+from engine.text.replies.json_calls import read_named_object
 from engine.text.replies.lark import Lark
+from engine.text.replies.values import json_arguments
 
 OPENER = '{"name":'
 
 
 def _rule(lark: Lark, tool: Tool) -> str:
     head = lark.literal(f' {json.dumps(tool.name, ensure_ascii=False)}, "parameters": ')
-    return f"{head} {lark.json(tool.parameters)}"
+    return f"{head} {json_arguments(lark, tool.parameters)}"
 
 
 FORMAT = CallFormat(
     signs=("<|start_header_id|>ipython", '"parameters": '),
     opener=OPENER,
     closer=None,
-    read=lambda body, tools: read_list(OPENER + body, tools),
+    reader=read_named_object,
+    is_marked=False,
     layout=(OPENER, "", "}"),
     rule=_rule,
     history=one_call_a_turn,

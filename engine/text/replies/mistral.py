@@ -1,23 +1,23 @@
 """Mistral. Nemo writes `[TOOL_CALLS]` and a JSON list; later models write `[TOOL_CALLS]f[ARGS]{"x": 1}` for each."""
 
-import re
 from dataclasses import replace
 
-from engine.text.replies.format import CallFormat, Thinking, Tools, json_call, object_rule, read_list, rename_calls
-from engine.text.replies.pieces import Call
+from engine.text.replies.calls import Calls
+from engine.text.replies.format import CallFormat, Thinking, object_rule, rename_calls
+from engine.text.replies.json_calls import read_last_arguments, read_objects
+from engine.text.replies.source import Reading, Source
+from engine.text.replies.values import json_arguments
 
 OPENER, CALL_ID, ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
-_CALL = re.compile(r'([^[]*+)(?:\[CALL_ID\]\w*+)?\[ARGS\]((?:"(?:\\.|[^"\\])*+"|(?!\[TOOL_CALLS\])[^"])*+)', re.DOTALL)
 
 
-def _read_named(body: str, _: Tools) -> list[Call]:
-    calls, at = [], 0
-    while at <= len(body):
-        if not (match := _CALL.match(body, at)) or body[match.end() : match.end() + len(OPENER)] not in ("", OPENER):
-            raise ValueError("it is not a call")
-        calls.append(json_call(match[1], match[2]))
-        at = match.end() + len(OPENER)
-    return calls
+def _read_named(source: Source, calls: Calls) -> Reading[None]:
+    name = yield from source.name()
+    if (yield from source.take(CALL_ID)):
+        yield from source.name()
+    yield from source.expect(ARGUMENTS)
+    calls.begin(name)
+    yield from read_last_arguments(source, calls)
 
 
 THINK = Thinking("[THINK]", "[/THINK]")
@@ -25,7 +25,7 @@ LISTED = CallFormat(
     signs=(OPENER,),
     opener=OPENER,
     closer=None,
-    read=read_list,
+    reader=read_objects,
     layout=(f"{OPENER}[", ", ", "]"),
     rule=object_rule,
     history=lambda messages: rename_calls(messages, lambda _, count: f"{count:09}"),  # its templates want nine
@@ -33,8 +33,8 @@ LISTED = CallFormat(
 NAMED = replace(
     LISTED,
     signs=(OPENER, ARGUMENTS),
-    read=_read_named,
+    reader=_read_named,
     layout=(OPENER, OPENER, ""),
-    rule=lambda lark, tool: f"{lark.literal(tool.name + ARGUMENTS)} {lark.json(tool.parameters)}",
+    rule=lambda lark, tool: f"{lark.literal(tool.name + ARGUMENTS)} {json_arguments(lark, tool.parameters)}",
     inner=(CALL_ID, ARGUMENTS),
 )

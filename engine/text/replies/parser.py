@@ -1,19 +1,18 @@
 """Splits a reply into reasoning, text and tool calls as it is written, with the same result however it is cut.
 
-A call is given out once it is whole. Until then nobody can know that it is not malformed, and so text.
-Qwen3.5 and others often call without closing their reasoning, so calls that end a reply count there too.
+A call is given out from its name on. What fails before that is text, and what fails later is Broken and ends the reply.
+Qwen3.5 and others often call inside their reasoning. Such calls count if nothing follows them, so they are held back.
 """
 
-import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
-from engine.text.literals import literal_pattern
+from engine.text.literals import beginning_pattern, literal_pattern
+from engine.text.replies.calls import Calls
 from engine.text.replies.format import CallFormat, Thinking, Tools
-from engine.text.replies.pieces import Call, Piece, Reasoning, Text
-
-_ESCAPE = re.compile(r"\\.", re.DOTALL)
+from engine.text.replies.pieces import Broken, Call, Piece, Reasoning, Text
+from engine.text.replies.source import Reading, Source
 
 
 class State(Enum):
@@ -36,150 +35,200 @@ class Expected:
     allowed: tuple[str, ...] | None = None  # where given, only the tools of these names may be called
 
 
+@dataclass
+class _Draft:
+    """Reasoning from a call's opener on, and what it is if the reply ends with it."""
+
+    parser: "Parser"
+    pieces: list[Piece]
+    text: list[str]
+    checked: int = 0
+
+    def add(self, text: str) -> bool:
+        """False once it is known to be more than calls."""
+        self.text.append(text)
+        self.parser.push(text)
+        new, self.checked = self.pieces[self.checked :], len(self.pieces)
+        return not any(isinstance(piece, Text | Broken) for piece in new)
+
+    def calls(self) -> list[Piece]:
+        self.parser.finish()
+        return [] if any(isinstance(piece, Text | Broken) for piece in self.pieces) else self.pieces
+
+
 class Parser:
     def __init__(self, expected: Expected, hidden: Collection[str], emit: Callable[[Piece], None]) -> None:
         """`hidden` are the markers that are control tokens. They are never given out."""
         self.state = expected.start
-        self.done = False  # it has made the one call that it may
+        self.done = False  # it has made the one call that it may, or a broken one
         self._expected = expected
-        self._hidden = literal_pattern(hidden)
+        self._hidden = literal_pattern([*hidden, *(expected.thinking.reserved if expected.thinking else ())])
         self._emit = emit
-        markers = self.markers(expected)
-        self._split = literal_pattern(markers).split
-        beginnings = {marker[:end] for marker in markers for end in range(1, len(marker))}
-        self._unfinished = re.compile(rf"{literal_pattern(beginnings).pattern}\Z").search
+        self._markers = self.markers(expected)
+        self._find = literal_pattern(self._markers).search
+        self._unfinished = beginning_pattern(self._markers).search
         self._held = ""  # what may become a marker
         self._space: list[str] = []  # is dropped if a marker follows
         self._trimming = expected.start is State.REASONING  # and so is the space after one
-        self._opener = ""  # of the call under way
-        self._body: list[str] = []
-        self._checked = 0  # how many parts of the body `_in_value` has read
-        self._in_value = False
-        self._unclosed: list[str] = []  # reasoning from a call's opener on, until it is known whether the reply ends so
+        self._opener = ""  # of the calls under way
+        self._reading: tuple[Source, Calls, Reading[None]] | None = None
+        self._after_call = False  # and no text since
+        self._draft: _Draft | None = None
 
     @staticmethod
     def markers(expected: Expected) -> tuple[str, ...]:
         thinking, calls = expected.thinking, expected.calls
-        return (*((thinking.opener, thinking.closer) if thinking else ()), *(calls.markers if calls else ()))
+        tags = (thinking.opener, thinking.closer, *thinking.reserved) if thinking else ()
+        return *tags, *(calls.markers if calls else ())
 
     @property
     def answering(self) -> bool:
         return self.state in (State.START, State.TEXT)
 
     def push(self, text: str) -> None:
-        *parts, rest = self._split(self._held + text)  # plain text, a marker, plain text, and so on
-        for plain, marker in zip(parts[::2], parts[1::2], strict=True):
-            self._plain(plain)
-            self._marker(marker)
-        cut = match.start() if (match := self._unfinished(rest)) else len(rest)
-        self._held = rest[cut:]
-        self._plain(rest[:cut])
+        self._consume(text, ended=False, cut=False)
 
-    def finish(self) -> None:
-        self._plain(self._held)
-        if self.state is State.CALL:
-            self._end_call("")
-        if self._unclosed:
-            self._end_in_reasoning()
+    def finish(self, cut: bool = False) -> None:
+        """`cut` says that the model did not end the reply itself."""
+        self._consume("", ended=True, cut=cut)
+        self._end(cut)
+
+    def _consume(self, text: str, *, ended: bool, cut: bool) -> None:
+        text, self._held = self._held + text, ""
+        while not self.done:
+            if self._reading:
+                text = self._read_calls(text, ended=ended, cut=cut)
+                if self._reading:
+                    return
+            unfinished = None if ended else self._unfinished(text)
+            safe = unfinished.start() if unfinished else len(text)
+            at = 0
+            while not self._reading and (match := self._find(text, at)) and match.start() < safe:
+                self._plain(text[at : match.start()])
+                self._marker(match[0])
+                at = match.end()
+            if not self._reading:
+                self._plain(text[at:safe])
+                self._held = text[max(at, safe) :]
+                return
+            text = text[at:]
+
+    def _end(self, cut: bool) -> None:
+        if self._draft and not cut and (calls := self._draft.calls()):
+            self._draft = None
+            for piece in calls:
+                self._give(piece)
+        self._release()
         if self.state is not State.REASONING and self._space:
             self._give(Text("".join(self._space)))
 
     def _marker(self, marker: str) -> None:
         thinking, calls, state = self._expected.thinking, self._expected.calls, self.state
-        if state is State.CALL:
-            if calls and marker == calls.closer and not self._quoted(calls):
-                self._end_call(marker)
-            else:
-                self._body.append(marker)
-        elif self._unclosed and thinking and marker == thinking.closer:
+        if thinking and marker == thinking.closer and state in (State.START, State.REASONING):
+            self._enter(State.TEXT)
+        elif state is State.REASONING and calls and not self._draft and self._may_draft(calls, marker):
+            pieces: list[Piece] = []
+            parser = Parser(replace(self._expected, start=State.TEXT, parallel=True), (), pieces.append)
+            parser._trimming = True
+            self._draft = _Draft(parser, pieces, [*self._space])
+            self._space, self._trimming = [], False
+            self._draft.add(marker)
+        elif state is State.REASONING and self._draft:
+            self._plain(marker)
+        elif thinking and marker == thinking.opener and self._may_reason(thinking):
             self._release()
-            self._enter(State.TEXT)
-        elif self._unclosed or (calls and marker in calls.triggers and self._starts_line_of_reasoning()):
-            self._unclosed.append(marker)
-        elif thinking and marker == thinking.opener and (state is State.START or self._starts_reasoning()):
             self._enter(State.REASONING)
-        elif thinking and marker == thinking.closer and state in (State.START, State.REASONING):
-            self._enter(State.TEXT)
-        elif calls and state is not State.REASONING and marker in (calls.opener, *calls.aliases):
-            self.state, self._opener, self._checked, self._in_value = State.CALL, marker, 0, False
-        elif calls and state is not State.REASONING and marker in calls.section:
+        elif state is State.REASONING or not calls:
+            self._plain(self._hidden.sub("", marker))
+        elif marker in (calls.opener, *calls.aliases):
+            self._begin_calls(marker, "")
+        elif marker == calls.bare and (self._begins_line() or state is State.START):
+            self._begin_calls("", marker)
+        elif marker in calls.section or (marker == calls.closer and self._after_call):
             self._enter(State.TEXT)
         else:
             self._plain(self._hidden.sub("", marker))
 
-    def _starts_reasoning(self) -> bool:
+    def _may_reason(self, thinking: Thinking) -> bool:
         """A model may repeat the opener that its prompt ended with."""
-        return self.state is State.REASONING and self._trimming
+        if self.state is State.REASONING:
+            return self._trimming
+        return self.state is State.START or bool(thinking.reserved)
 
-    def _starts_line_of_reasoning(self) -> bool:
-        """A marker that is only spoken of stands inside a sentence."""
-        return self.state is State.REASONING and (self._trimming or any("\n" in space for space in self._space))
+    def _begins_line(self) -> bool:
+        return self._trimming or any("\n" in space for space in self._space)
+
+    def _may_draft(self, calls: CallFormat, marker: str) -> bool:
+        """A marker that is only spoken of stands inside a sentence. One with a bar is a token that no prose has."""
+        is_token = "|" in marker or "\uff5c" in marker
+        return marker in (*calls.triggers, calls.bare) and (is_token or self._begins_line())
 
     def _release(self) -> None:
-        text, self._unclosed = "".join(self._unclosed), []
-        self._plain(self._hidden.sub("", text))
-
-    def _end_in_reasoning(self) -> None:
-        pieces: list[Piece] = []
-        answer = Parser(replace(self._expected, start=State.TEXT), (), pieces.append)
-        answer.push("".join(self._unclosed))
-        answer.finish()
-        if pieces and all(isinstance(piece, Call) for piece in pieces):
-            for piece in pieces:
-                self._give(piece)
-        else:
-            self._release()
+        """What was held back is reasoning after all."""
+        if self._draft:
+            text, self._draft = self._hidden.sub("", "".join(self._draft.text)), None
+            if kept := text.rstrip():
+                self._give(Reasoning(kept))
+            if self.state is State.REASONING:
+                self._space = [text[len(kept) :]]
 
     def _plain(self, text: str) -> None:
-        if self.state is State.CALL or self._unclosed:
-            (self._unclosed or self._body).append(text)
+        if self._draft and self.state is State.REASONING:
+            if not self._draft.add(text):
+                self._release()
             return
         text = text.lstrip() if self._trimming else text
         if kept := text.rstrip():
             self.state = State.TEXT if self.state is State.START else self.state
             self._give((Reasoning if self.state is State.REASONING else Text)("".join(self._space) + kept))
-            self._space, self._trimming = [], False
+            self._space, self._trimming, self._after_call = [], False, False
         if len(text) > len(kept):
             self._space.append(text[len(kept) :])
 
     def _enter(self, state: State) -> None:
         self.state, self._space, self._trimming = state, [], True
 
-    def _quoted(self, calls: CallFormat) -> bool:
-        """Whether the body so far ends inside a value, where the closer is only text."""
-        stretch, self._checked = "".join(self._body[self._checked :]), len(self._body)
-        if not calls.value_tags:
-            self._in_value ^= _ESCAPE.sub("", stretch).count('"') % 2 == 1
-        elif calls.value_tags[0] == calls.value_tags[1]:
-            self._in_value ^= stretch.count(calls.value_tags[0]) % 2 == 1
-        else:
-            opened, closed = map(stretch.rfind, calls.value_tags)
-            self._in_value = self._in_value if opened == closed else opened > closed
-        return self._in_value
-
-    def _end_call(self, closer: str) -> None:
-        calls, body, self._body = self._expected.calls, "".join(self._body), []
-        assert calls
-        if closer == (calls.closer or "") and self._give_calls(body):
+    def _begin_calls(self, opener: str, start: str) -> None:
+        """`start` is text that the reader reads too."""
+        expected, form = self._expected, self._expected.calls
+        if not form:
             self._enter(State.TEXT)
-        else:
-            self.state = State.TEXT
-            self._plain(self._hidden.sub("", self._opener + body + closer))
+            self._plain(start)
+            return
+        is_sure = form.is_marked and not (start and start == form.bare)
+        is_first = not start and (self.state is State.START or self._trimming)
+        names = expected.tools if expected.allowed is None else expected.allowed
+        schemas = {name: tool.parameters for name, tool in expected.tools.items() if name in names}
+        takes_others = bool(schemas) and expected.allowed is None and (is_sure or is_first)
+        source, calls = Source(self._markers), Calls(schemas, self._give, is_sure=is_sure, takes_others=takes_others)
+        source.feed(start)
+        self.state, self._opener, self._reading = State.CALL, opener, (source, calls, form.reader(source, calls))
 
-    def _give_calls(self, body: str) -> bool:
-        """False where the body is not calls to tools that were offered."""
-        calls, tools = self._expected.calls, self._expected.tools
+    def _read_calls(self, text: str, *, ended: bool, cut: bool) -> str:
+        """Gives back the text after the calls, once they are over."""
+        assert self._reading
+        source, calls, reader = self._reading
+        source.feed(text)
+        source.ended, source.is_cut = ended, cut
         try:
-            found = calls.read(body, tools) if calls else []
-        except ValueError:
-            return False
-        if not found or any(call.name not in tools for call in found):
-            return False
-        for call in found:
-            self._give(call)
-        return True
+            next(reader)
+            calls.flush()
+            return ""
+        except (StopIteration, ValueError):
+            self._reading = None
+        if calls.is_open:
+            calls.abandon()
+        elif calls.made:
+            self._enter(State.TEXT)
+            self._after_call = True
+        else:  # a bare opener's first character goes out too, so that it does not open again
+            self.state, rest = State.TEXT, source.unsettled()
+            self._plain(self._hidden.sub("", self._opener) if self._opener else rest[:1])
+            return rest if self._opener else rest[1:]
+        return source.unsettled()
 
     def _give(self, piece: Piece) -> None:
+        self._release()
         if not self.done:
             self._emit(piece)
-            self.done = isinstance(piece, Call) and not self._expected.parallel
+            self.done = isinstance(piece, Broken) or (isinstance(piece, Call) and not self._expected.parallel)

@@ -1,0 +1,134 @@
+"""Grammars for arguments that are written as bare text between tags."""
+
+import re
+from collections.abc import Iterator
+
+from llguidance import regex_to_lark
+
+from engine.errors import GrammarError
+from engine.text.replies.json_values import PYTHON_WORDS
+from engine.text.replies.lark import ANY_TEXT, Lark, Member
+from engine.text.replies.pieces import Json
+from engine.text.replies.tags import Tags
+from engine.text.replies.values import PLAIN_OBJECT, Values
+from engine.text.shapes import Shape, type_of
+
+_DATE = r"\d{4}-((0[13578]|1[02])-(0[1-9]|[12]\d|3[01])|(0[469]|11)-(0[1-9]|[12]\d|30)|02-(0[1-9]|[12]\d))"
+_TIME = r"([01]\d|2[0-3]):[0-5]\d:([0-5]\d|60)(\.\d+)?([zZ]|[+-]([01]\d|2[0-3]):[0-5]\d)"
+_BYTE = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_HOST = r"[A-Za-z\d]([A-Za-z\d-]*[A-Za-z\d])?(\.[A-Za-z\d]([A-Za-z\d-]*[A-Za-z\d])?)*"
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}[tT]{_TIME}",
+    "email": rf"[\w!#$%&'*+/=?^`{{|}}~-]+(\.[\w!#$%&'*+/=?^`{{|}}~-]+)*@{_HOST}",
+    "hostname": _HOST,
+    "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}",
+    "uri": r"[A-Za-z][A-Za-z\d+.-]*:([\w.~:/?#\[\]@!$&'()*+,;=-]|%[\dA-Fa-f]{2})*",
+    "uuid": r"[\dA-Fa-f]{8}(-[\dA-Fa-f]{4}){3}-[\dA-Fa-f]{12}",
+}
+_PATTERN_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]?|.", re.DOTALL)
+_SLOW = '// "pattern": '  # by these words Grammars knows to try a grammar first in a process that it can end
+
+
+def arguments_rule(lark: Lark, tags: Tags, parameters: Json) -> str:
+    """The arguments, and the tag that ends the call unless that is the format's closer."""
+    values = Values(lark, parameters)
+    return lark.either(_Rules(lark, tags, values).members(shape) for shape in values.objects())
+
+
+class _Rules:
+    def __init__(self, lark: Lark, tags: Tags, values: Values) -> None:
+        self._lark, self._tags, self._values = lark, tags, values
+        self._line = lark.literal(tags.line) or r'"\n"?'
+        self._closer = tags.gap + tags.value[1]
+        self._next = tags.line + tags.key[0]
+
+    def members(self, shape: Shape) -> str:
+        lark, tags = self._lark, self._tags
+        if beyond := shape.restrictions("object") - PLAIN_OBJECT | ({"enum"} if shape.choices else set()):
+            raise GrammarError(f"this model's calls cannot be held to {min(beyond)}")
+        listed, others = self._values.members(shape)
+        value = f"{self._line} {lark.literal(tags.value[0])}" if tags.value[0] else lark.literal(tags.gap)
+        members = []
+        for key, shapes in listed.items():
+            head = f"{lark.literal(key + tags.key[1])} {value}"
+            # The reader ends free text at the next key, though its closer be missing, and so must the grammar.
+            runs_on = any(map(_is_free, shapes)) and not lark.is_control(self._next + self._closer)
+            run_on = f"{head} {lark.until(self._next)}" if runs_on else ""
+            members.append(Member(f"{head} {self._value(shapes)}", key in shape.required, run_on))
+        other = ""
+        if others:
+            is_control = lark.is_control(tags.key[1])
+            keys = [key + ("" if is_control else tags.key[1]) for key in (*shape.properties, *listed)]
+            key = self._values.unlisted(r'/[^<>"\s]+/ ' + ("" if is_control else lark.literal(tags.key[1])), keys)
+            other = f"{key} {lark.literal(tags.key[1]) if is_control else ''} {value} {self._value(others)}"
+        opener = f"{self._line} {lark.literal(tags.key[0])}"
+        return lark.members(
+            members, other, opener, opener, f"{self._line} {lark.literal(tags.end * bool(tags.name[0]))}"
+        )
+
+    def _value(self, shapes: list[Shape]) -> str:
+        """With its closer."""
+        lark = self._lark
+        if any(map(_is_free, shapes)):
+            return lark.until(self._closer)
+        options = [each for shape in shapes if "string" in shape.types for each in self._strings(shape)]
+        others = [(shape, [kind for kind in shape.types if kind != "string"]) for shape in shapes]
+        if typed := [Shape((*shape.parts, {"type": kinds})) for shape, kinds in others if kinds]:
+            options.append(f"{self._values.of(typed)} {lark.literal(self._closer)}")
+        for word, meant in PYTHON_WORDS.items():
+            value = {"true": True, "false": False}.get(meant)
+            if any(type_of(value) in each.types and (each.choices is None or value in each.choices) for each in typed):
+                options.append(f"{lark.literal(word)} {lark.literal(self._closer)}")
+        return lark.either(options)
+
+    def _strings(self, shape: Shape) -> list[str]:
+        lark, closer = self._lark, self._closer
+        words = [word for word in shape.choices or () if isinstance(word, str)]
+        if not shape.restrictions("string"):
+            return [lark.literal(word + closer) for word in words]
+        conditions = [*_conditions(shape), lark.text_without([self._tags.value[1], self._tags.key[0], self._tags.end])]
+        conditions += [f"({' | '.join(map(lark.literal, words))})"] if words else []
+        text = lark.terminal(f"{' & '.join(conditions)} {_SLOW if shape.all('pattern') else ''}")
+        whole = f"{text} {lark.literal(closer)}"
+        # The lexer never steps back, so it must not take the start of the closer for more of the text.
+        return [whole if lark.is_control(closer) else lark.terminal(whole)]
+
+
+def _is_free(shape: Shape) -> bool:
+    return "string" in shape.types and shape.choices is None and not shape.restrictions("string")
+
+
+def _conditions(shape: Shape) -> Iterator[str]:
+    """Terminals that a string must all match."""
+    if beyond := shape.restrictions("string") - {"minLength", "maxLength", "pattern", "format"}:
+        raise GrammarError(f"this model's calls cannot be held to {min(beyond)}")
+    least, most = max([0, *shape.all("minLength", int)]), min(shape.all("maxLength", int), default="")
+    if least or most != "":
+        yield f"/(?s:.{{{least},{most}}})/"
+    for name in shape.all("format", str):
+        if name not in _FORMATS:
+            raise GrammarError(f"this model's calls cannot be held to the format {name}")
+        yield f"/{regex_to_lark(_FORMATS[name], 'dw')}/"
+    for pattern in shape.all("pattern", str):
+        yield f"({' | '.join(map(_searching, _alternatives(pattern)))})"
+
+
+def _alternatives(pattern: str) -> Iterator[list[str]]:
+    tokens: list[str] = []
+    depth = 0
+    for token in _PATTERN_TOKEN.findall(pattern):
+        depth += (token == "(") - (token == ")")
+        if token == "|" and not depth:
+            yield tokens
+            tokens = []
+        else:
+            tokens.append(token)
+    yield tokens
+
+
+def _searching(tokens: list[str]) -> str:
+    """A schema's pattern may match anywhere, at an end that has no anchor, and a terminal matches the whole."""
+    before, after = ("" if anchor in tokens else ANY_TEXT for anchor in "^$")
+    return f"{before} /(?:{regex_to_lark(''.join(tokens), 'dw')})/ {after}"

@@ -1,0 +1,224 @@
+"""Reads arguments that are written as bare text between tags.
+
+Nothing is escaped, so a tag ends a value only where what follows it agrees. Only the tool's schema can tell 7 from "7".
+"""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+
+from engine.text.json_text import read_json
+from engine.text.replies.calls import Calls
+from engine.text.replies.json_calls import read_objects
+from engine.text.replies.json_values import PYTHON_WORDS, JsonReader, encode, escaped
+from engine.text.replies.source import Reading, Sink, Source
+from engine.text.shapes import Shape, known_shapes, type_of
+
+_KEY = re.compile(r'[^<>"\n]*')
+_WORDS = "|".join(word[:end] for word in (*PYTHON_WORDS, *PYTHON_WORDS.values()) for end in range(1, len(word) + 1))
+_MAY_BE_JSON = re.compile(rf"\s*+(?:[\[{{]|(?:-?\d[\d.eE+-]*+|-|{_WORDS})?\s*\Z)")
+_HEAD_CHARS = 400  # by which a value has shown whether it may be JSON
+
+
+@dataclass(frozen=True)
+class Tags:
+    key: tuple[str, str]
+    value: tuple[str, str]
+    end: str  # of a call
+    outer: tuple[str, str]  # the format's opener and closer
+    name: tuple[str, str] = ("", "")
+    gap: str = ""  # stands on both sides of a value, and is no part of it
+    line: str = "\n"  # stands before each tag that follows a value's closer
+
+    def read(self, source: Source, calls: Calls) -> Reading[None]:
+        """Models that were first taught Hermes' format fall back to it."""
+        yield from source.space()
+        if (yield from source.char()) == "{":
+            return (yield from read_objects(source, calls))
+        while True:
+            if self.name[0]:
+                yield from source.expect(self.name[0])
+            name = yield from source.name()
+            yield from source.space()
+            if not (yield from (source.take(self.name[1]) if self.name[1] else source.peek(self.key[0], self.end))):
+                raise ValueError("more follows the name")
+            calls.begin(name)
+            yield from _Arguments(self, source, calls).read()
+            calls.end(source)
+            yield from source.space()
+            if not (yield from source.peek(self.name[0])):
+                return None
+
+
+class _Arguments:
+    """Of one call."""
+
+    def __init__(self, tags: Tags, source: Source, calls: Calls) -> None:
+        self._tags, self._source, self._calls = tags, source, calls
+        self._objects = known_shapes(calls.schema, calls.schema)
+        self._written: dict[str, list[str]] = {}
+        self._closes_later = False  # the value under way has been seen to have a closer
+
+    def read(self) -> Reading[None]:
+        tags, source = self._tags, self._source
+        while (yield from source.expect(tags.key[0], tags.end, tags.outer[1])) == tags.key[0]:
+            key = yield from self._key()
+            if not key or (tags.value[0] and not (yield from source.expect(tags.value[0]))):
+                raise ValueError("it is not an argument")
+            parts: list[str] = []
+            if key in self._written:  # models repeat themselves
+                yield from self._value(key, parts.append)
+                if "".join(parts) != "".join(self._written[key]):
+                    raise ValueError("a key has two values")
+                continue
+            self._calls.write(f"{', ' if self._written else '{'}{encode(key)}: ")
+            self._written[key] = parts
+            yield from self._value(key, self._write)
+        if tags.name[0]:
+            mark = source.mark()
+            yield from source.space()
+            if (yield from source.peek(tags.key[0])):
+                raise ValueError("an argument lies outside its call")
+            source.rewind(mark)
+
+    def _write(self, text: str) -> None:
+        next(reversed(self._written.values())).append(text)
+        self._calls.write(text)
+
+    def _key(self) -> Reading[str]:
+        """After its opener. Nothing where it is malformed."""
+        key = yield from self._source.run(_KEY)
+        return key.strip() if (yield from self._source.take(self._tags.key[1])) else ""
+
+    def _shapes(self, key: str) -> list[Shape]:
+        """In a union of objects, by those that the values so far still fit."""
+        fitting = [each for each in self._objects if len(self._objects) == 1 or self._fits(each, key)] or self._objects
+        listed = [each.properties[key] for each in fitting if key in each.properties]
+        schemas = listed or [each.others for each in fitting]
+        return [shape for schema in schemas for shape in known_shapes(schema, self._calls.schema)]
+
+    def _fits(self, candidate: Shape, current: str) -> bool:
+        for key in (self._written.keys() & candidate.properties.keys()) - {current}:
+            shapes = known_shapes(candidate.properties[key], self._calls.schema)
+            if all(shape.choices is not None for shape in shapes):
+                listed = (encode(value) for shape in shapes for value in shape.choices or ())
+                if "".join(self._written[key]) not in listed:
+                    return False
+        return True
+
+    def _value(self, key: str, write: Sink) -> Reading[None]:
+        source, shapes = self._source, self._shapes(key)
+        types = {kind for shape in shapes for kind in shape.types}
+        if types and "string" not in types:
+            mark = source.mark()
+            yield from source.space()
+            if {"[": "array", "{": "object"}.get((yield from source.char())) in types:
+                yield from JsonReader(source).value(write, depth=2)
+                yield from source.space()
+                yield from source.take(self._tags.value[1])
+                return
+            source.rewind(mark)
+        value = _BareValue(shapes, types, self._tags.gap, write)
+        yield from self._text(value.add)
+        value.end()
+
+    def _text(self, sink: Sink) -> Reading[None]:
+        """A value's text and its closer, which the model may have left out."""
+        tags, source = self._tags, self._source
+        closer = tags.value[1]
+        stops = (
+            tags.gap + closer,
+            closer,
+            *(line + tag for tag in (tags.key[0], tags.end) for line in {tags.line, "\n"}),
+        )
+        has_closer = self._closes_later = False
+        while found := (yield from source.until(stops, sink)):
+            mark = source.mark()
+            source.skip(found)
+            is_closer = found.endswith(closer)
+            ends = yield from (self._is_closed(found) if is_closer else self._is_unclosed(found))
+            source.rewind(mark)
+            if ends and has_closer and not is_closer:
+                raise ValueError("the value may end in two places")
+            if ends:
+                source.skip(found if is_closer else "")
+                return
+            has_closer |= is_closer
+            self._closes_later &= not is_closer
+            sink(source.skip(found))
+        raise ValueError("a value is not closed")
+
+    def _is_closed(self, closer: str) -> Reading[bool]:
+        tags, source = self._tags, self._source
+        space = yield from source.space()
+        follower = yield from source.take(tags.key[0], tags.end, tags.outer[1])
+        if follower != tags.end or not tags.name[0]:
+            return bool(follower)
+        # XML files hold these two tags too, but hardly ever on lines of their own and without an indent.
+        is_laid_out = closer == tags.gap + tags.value[1] and space == "\n"
+        return (yield from self._ends_call()) or (is_laid_out and (yield from self._never_closes()))
+
+    def _is_unclosed(self, tag: str) -> Reading[bool]:
+        if tag.endswith(self._tags.key[0]):
+            key = yield from self._key()
+            return key not in self._written and any(key in each.properties for each in self._objects)
+        return (yield from self._ends_call()) and (yield from self._never_closes())
+
+    def _ends_call(self) -> Reading[bool]:
+        """Whether what comes next can follow a call's last tag."""
+        yield from self._source.space()
+        if not (yield from self._source.char()):
+            return not self._source.is_cut
+        return bool((yield from self._source.peek(*self._tags.outer, self._tags.name[0])))
+
+    def _never_closes(self) -> Reading[bool]:
+        """Whether the next call or the reply's end comes before any closer."""
+        tags = self._tags
+        if self._closes_later:
+            return False
+        found = yield from self._source.until((tags.value[1], tags.outer[0], tags.name[0]))
+        self._closes_later = found == tags.value[1]
+        return not self._closes_later and bool(found or not self._source.is_cut)
+
+
+class _BareValue:
+    """Writes a value as JSON, from when it is known to be a string."""
+
+    def __init__(self, shapes: list[Shape], types: set[str], gap: str, write: Sink) -> None:
+        self._shapes, self._types, self._gap, self._write = shapes, types, gap, write
+        self._held: list[str] | None = []
+        self._head = ""
+
+    def add(self, text: str) -> None:
+        text, self._gap = text.removeprefix(self._gap), ""
+        if self._held is None:
+            self._write(escaped(text))
+            return
+        self._held.append(text)
+        self._head += text[: _HEAD_CHARS - len(self._head)]
+        if "string" in self._types and not self._may_be_other():
+            self._write('"' + escaped("".join(self._held)))
+            self._held = None
+
+    def end(self) -> None:
+        self._write('"' if self._held is None else encode(self._typed("".join(self._held))))
+
+    def _may_be_other(self) -> bool:
+        if nested := {"[": "array", "{": "object"}.get(self._head.lstrip()[:1]):
+            return nested in self._types
+        return len(self._types) > 1 and bool(_MAY_BE_JSON.match(self._head))
+
+    def _typed(self, text: str) -> object:
+        """A listed string comes first. A value that does not fit its type stays text, for the tool to refuse."""
+        if any(text in (shape.choices or ()) for shape in self._shapes):
+            return text
+        with suppress(ValueError):
+            value = read_json(PYTHON_WORDS.get(text.strip(), text))
+            if isinstance(value, float) and value.is_integer() and not self._types & {"string", "number"}:
+                value = int(value) if "integer" in self._types else value
+            fitting = [shape for shape in self._shapes if type_of(value) in shape.types]
+            if "string" in self._types:
+                fitting = [shape for shape in fitting if shape.choices is None or value in shape.choices]
+            if not isinstance(value, str) and (fitting or not self._types):
+                return value
+        return text
