@@ -80,8 +80,9 @@ class Transcripts:
 
         def keep(sampled: list[int], was_stopped: bool) -> None:
             tokens = array("I", [*prompt[start:], *sampled])
-            if was_stopped and calls and not chat.parallel:  # at its one call, before it closed their section
-                tokens.extend(self._tokenizer.encode(calls.layout[2], add_special=False))
+            if was_stopped and calls and not chat.parallel:  # at its one call, perhaps before it had closed their list
+                rest = _unwritten(calls.layout[2], self.spell(sampled[-MAX_OPENING_TOKENS:]))
+                tokens.extend(self._tokenizer.encode(rest, add_special=False))
             self._keep(digest.digest(), _Transcript(len(chat.messages), lead, tokens))
 
         return _Recorder(listener, keep)
@@ -214,6 +215,11 @@ class _Judge:
         schemas = known.items() if isinstance(known, dict) else ()
         defaults = {key: each["default"] for key, each in schemas if isinstance(each, dict) and "default" in each}
         return _normal([call.name, defaults | call.arguments])
+
+
+def _unwritten(ending: str, text: str) -> str:
+    """What a text lacks of this ending, give or take white space."""
+    return next(ending[cut:] for cut in range(len(ending), -1, -1) if text.rstrip().endswith(ending[:cut].strip()))
 
 
 def _normal(value: object) -> str:

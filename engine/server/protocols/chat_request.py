@@ -6,6 +6,7 @@ from pydantic import AliasChoices, Field, field_validator, model_validator
 
 from engine.server.protocols.choices import ChoicesBody
 from engine.server.protocols.fields import (
+    BUDGETS,
     MAX_ALTERNATIVES,
     MAX_MESSAGES,
     MAX_TOOLS,
@@ -33,9 +34,6 @@ from engine.text.efforts import Effort
 from engine.text.replies.pieces import Json
 
 _OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "self"}
-_BUDGETS = AliasChoices(
-    "reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"
-)
 
 
 class Called(EarlierCall):
@@ -142,7 +140,7 @@ class ChatBody(ChoicesBody):
     response_format: ResponseFormat = ResponseFormat()
     reasoning_effort: Effort | None = None
     think: bool | Effort | None = None  # Ollama's
-    reasoning_budget: int = Field(default=-1, ge=-1, validation_alias=_BUDGETS)
+    reasoning_budget: int = Field(default=-1, ge=-1, validation_alias=BUDGETS)
     chat_template_kwargs: Json = Field(default={})
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
     AfterValidator,
+    AliasChoices,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -28,6 +29,8 @@ MAX_STOPS = 256
 MAX_STOP_CHARS = 256
 MAX_ALTERNATIVES = 20
 MAX_NAME_CHARS = 256
+
+BUDGETS = AliasChoices("reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget")
 
 
 def unsupported(what: str, remedy: str, param: str | None) -> ApiError:

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, field_validator
 
 from engine.server.protocols.body import Body
 from engine.server.protocols.fields import (
+    BUDGETS,
     MAX_ALTERNATIVES,
     MAX_MESSAGES,
     MAX_TOOLS,
@@ -191,6 +192,7 @@ class ResponsesBody(Body):
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
+    reasoning_budget: int = Field(default=-1, ge=-1, validation_alias=BUDGETS)
     include: list[str] = Field(default=[], fail_fast=True)
     top_logprobs: int = Field(default=0, ge=0, le=MAX_ALTERNATIVES)
 
@@ -242,6 +244,7 @@ class ResponsesBody(Body):
             stream=self.stream,
             logprobs=self.top_logprobs if scored else None,
             warnings=self.warnings(hosted, skipped),
+            reasoning_budget=None if self.reasoning_budget < 0 else self.reasoning_budget,
             cache_salt=self.cache_salt,
         )
 

@@ -79,7 +79,7 @@ def routes(service: Service, identify: Callable[[], bytes]) -> Blueprint:
     def count_tokens() -> Json:
         with door.admitted(CountBody.parse) as (body, disconnected, tenant):
             _require_model(service, body.model)
-            prepared = service.prepare(body.chat(), disconnected, tenant)
+            prepared = service.prepare(body.chat(), disconnected, tenant, body.cache_salt)
             warnings = [*body.warnings(), *prepared.warnings]
             return {"input_tokens": len(prepared.tokens)} | ({"warnings": warnings} if warnings else {})
 
