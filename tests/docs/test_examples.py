@@ -24,6 +24,7 @@ CLIENTS, INSTALL = page("clients"), page("install")
 # The test of each example, with the number that it runs. Lines of `moebox` and `make` are in test_commands.py.
 RUN_BY = {
     ("clients.md", "curl"): (1, "docs/test_examples.py"),
+    ("clients.md", "json"): (1, "docs/test_agents.py"),
     ("clients.md", "python"): (2, "docs/test_examples.py"),
     ("clients.md", "toml"): (1, "docs/test_examples.py"),
     ("config.md", "yaml"): (1, "appliance/test_config_file.py"),
