@@ -48,6 +48,9 @@ class Scheduler:
             # Some job always goes on, since a pool holds a whole context. One that is pre-empted has no table.
             while 0 < len(job.lease.table) * self._page_tokens == job.cached and not self._reserve(job):
                 self._preempt(first_to_go(self.running))
+            if not job.is_ready:  # a step that it sits out counts as a token, or a slow schema would stretch its turn
+                job.turn_ends -= 1
+                self._may_admit |= job.has_had_its_turn
         if self._may_admit:
             self._admit()
         ready = [job for job in self.running if job.is_ready]

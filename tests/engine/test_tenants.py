@@ -128,6 +128,23 @@ def test_a_slow_mask_holds_up_only_its_own_reply(quick, monkeypatch):
     assert is_right(stuck) and len(stuck.reply) == 9 and is_right(other)
 
 
+@any_cache
+@pytest.mark.parametrize(("max_batch", "prompt"), [(1, 4), (4, 58)], ids=["the only seat", "every page"])
+def test_a_reply_that_waits_for_its_mask_uses_up_its_turn(groups, max_batch, prompt, monkeypatch):
+    monkeypatch.setattr(masks, "PATIENCE_SECONDS", 0.001)
+    monkeypatch.setattr("engine.scheduler.scheduler.TURN_TOKENS", 70)
+    generator, _ = checksum_generator(max_batch=max_batch, groups=groups)
+    slow = Slow(1)
+    stuck = send(generator, b"a", prompt_of(prompt, 0), 4, constraint=slow)
+    other = send(generator, b"b", prompt_of(20, 1), 3)
+    try:
+        assert steps_until(generator, lambda: other.outcome) < 200 and len(stuck.reply) <= 1
+    finally:
+        slow.gate.set()
+    finish(generator)
+    assert is_right(stuck) and len(stuck.reply) == 4 and is_right(other)
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_a_storm_of_tenants_leaves_every_reply_right_and_none_waiting(seed, monkeypatch):
     monkeypatch.setattr("engine.scheduler.scheduler.TURN_TOKENS", 5)
