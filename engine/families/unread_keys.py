@@ -33,7 +33,7 @@ _STANDARD = {
     for group in (Keys.LLM, Keys.Attention, Keys.Rope, Keys.SSM)
     for name, key in vars(group).items()
     if name.isupper()
-}
+} | {"attention.recurrent_layers"}  # llama.cpp writes it, and the gguf package does not list it yet
 _MEDIA = ("vision.", "audio.", "mm.")
 MOST_NAMED = 5
 

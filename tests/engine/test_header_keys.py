@@ -190,6 +190,13 @@ def test_a_key_that_is_not_known_is_named(tmp_path):
     assert "llama.attention.new_idea" in note
 
 
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family.startswith(("qwen3_5", "qwen3_next"))])
+def test_llama_cpps_list_of_recurrent_layers_is_known(tmp_path, family):
+    plain = graph_with(tmp_path, family, {})
+    listed = graph_with(tmp_path, family, {"attention.recurrent_layers": np.array([True, True, True, False])})
+    assert listed.notes == plain.notes
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_key_that_the_converter_writes_is_known(family):
     assert "does not know" not in " ".join(build_graph(open_model(tiny_gguf(family))).notes)
