@@ -60,7 +60,7 @@ def test_a_client_has_all_that_was_written_before_the_next_token_is(server, prot
 @pytest.mark.parametrize(
     ("said", "spare"), [(HALF + 'b"}}', 0), (HALF, 99), (HALF + '" b"}}</tool_call>', 99)], ids=["limit", "end", "slip"]
 )
-def test_a_broken_call_ends_the_reply_as_cut_off_and_is_never_whole(server, protocol, said, spare):
+def test_a_broken_call_ends_the_reply_and_is_never_whole(server, protocol, said, spare):
     def answer(stream):
         server.script.tokens = iter(server.spell(CALL + said))
         body = body_of(protocol, len(server.spell(CALL + HALF)) + spare) | {"stream": stream}
@@ -78,8 +78,10 @@ def test_a_broken_call_ends_the_reply_as_cut_off_and_is_never_whole(server, prot
     elif protocol == "responses":
         for response in (whole, events[-1]["response"]):
             items = [(item["status"], item["arguments"]) for item in response["output"]]
-            assert (response["status"], items) == ("incomplete", [("completed", first), ("incomplete", half)])
-        assert kinds.count("response.output_item.done") == kinds.count("response.function_call_arguments.done") == 1
+            assert items == [("completed", first), ("incomplete", half)]
+            assert response["status"] == ("completed" if spare else "incomplete")
+        assert kinds.count("response.output_item.done") == (2 if spare else 1)
+        assert kinds.count("response.function_call_arguments.done") == 1
     else:
         assert [block["input"] for block in whole["content"]] == [json.loads(first)]
         assert whole["stop_reason"] == events[-2]["delta"]["stop_reason"] == "max_tokens"

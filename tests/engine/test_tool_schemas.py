@@ -89,6 +89,7 @@ def test_a_union_of_objects_is_told_apart_by_its_listed_values(calls):
     check(calls, {"oneOf": options}, good, [{"op": "integer", "a": "x"}, {"op": "string"}])
 
 
+@pytest.mark.slow
 @over(TAGS | JSON)
 @pytest.mark.parametrize(
     ("schema", "good", "bad"),

@@ -68,6 +68,8 @@ class ResponsesWriter(Writer[ResponsesBody]):
     def event(self, event: Event) -> str:
         piece = event.piece
         match piece:
+            case End() if self._is_malformed():
+                return self._end_item()
             case End():
                 return self._end_part("incomplete" if piece.reason == "length" else "completed")
             case CallStart():
@@ -77,7 +79,7 @@ class ResponsesWriter(Writer[ResponsesBody]):
             case Call():
                 return self._end_call(piece)
             case Broken():
-                # Codex runs any item that is done, so this one never is. Half an input could pass for a whole one.
+                # Codex runs any item that is done, even a custom tool's, whose half could pass for a whole.
                 text = "" if self._key == "input" else "".join(self._texts)
                 self._output[-1] |= {self._key: text, "status": "incomplete"}
                 self._key, self._texts = "", []
@@ -147,6 +149,15 @@ class ResponsesWriter(Writer[ResponsesBody]):
         frames += self._about_item(f"{item['type']}_{key}.done", name=item["name"], **{key: text})
         return frames + self._end_item(**{key: text}, status="completed")
 
+    def _is_malformed(self) -> bool:
+        """Whether the model itself broke a function's arguments, which are then no JSON.
+
+        Codex tells the model so if the response is completed, and gives up the task if it is incomplete.
+        """
+        last = self._output[-1] if self._output else {}
+        is_broken = (last.get("type"), last.get("status")) == ("function_call", "incomplete")
+        return is_broken and self.reply.ends[0].outcome.reason == "stop"
+
     def _add_item(self, item: Json) -> str:
         self._output.append(item | {"status": "in_progress"})
         return self._frame("output_item.added", output_index=len(self._output) - 1, item=self._output[-1])
@@ -188,6 +199,5 @@ class ResponsesWriter(Writer[ResponsesBody]):
             "output_tokens_details": {"reasoning_tokens": end.reasoning_tokens},
             "total_tokens": prompt + completion,
         }
-        return (
-            self._response("incomplete" if end.reason == "length" else "completed") | {"usage": usage} | self.extras()
-        )
+        status = "incomplete" if end.reason == "length" and not self._is_malformed() else "completed"
+        return self._response(status) | {"usage": usage} | self.extras()

@@ -81,7 +81,7 @@ class CallFormat:
         source.ended = True
         schemas = {name: tool.parameters for name, tool in tools.items()}
         with suppress(StopIteration):
-            next(self.reader(source, Calls(schemas, pieces.append)))
+            next(self.reader(source, Calls(schemas, pieces.append, takes_others=True)))
         return [piece for piece in pieces if isinstance(piece, Call)]
 
 

@@ -29,18 +29,23 @@ def _read(source: Source, calls: Calls) -> Reading[None]:
 
 
 class _Values(Values):
-    space = ""
+    spacing = ""
 
     def key(self, key: str) -> str:
-        is_bare = re.fullmatch(BARE_KEY, key) and key == key.strip()
-        own = self.lark.literal(f"{key}:") if is_bare else f'{self.word(key)} ":"'
-        return f'({own} | {super().word(key)} ":" " "?)'
+        quoted = f'{super().word(key)} ":" " "?'
+        if re.fullmatch(BARE_KEY, key) and key == key.strip():
+            return self.lark.terminal(f"{self.lark.literal(f'{key}:')} | {quoted}")
+        return self.lark.either([f'{self.word(key)} ":"', quoted])
 
     def other_key(self, keys: list[str]) -> str:
-        return f"""({self.unlisted(_PLAIN_KEY, [f"{key}:" for key in keys])} | {super().other_key(keys)} " "?)"""
+        quoted = super().other_key(keys)
+        return self.lark.either([self.unlisted(_PLAIN_KEY, [f"{key}:" for key in keys]), quoted, f'{quoted} " "'])
 
     def word(self, word: str) -> str:
         return self.lark.literal(json.dumps(word, ensure_ascii=False) if QUOTE in word else QUOTE + word + QUOTE)
+
+    def words(self, words: list[str]) -> str:
+        return self.lark.either(map(self.word, words))
 
     def text(self) -> str:
         return f"{self.lark.literal(QUOTE)} {self.lark.until(QUOTE)}"

@@ -91,7 +91,7 @@ class Lark:
         lead = "".join(f"{member.expression} {separator} " for member in rest if member.is_required)
         free = [*(member.expression for member in rest if not member.is_required), *filter(None, [other])]
         if not counted:
-            return f"({first} {other} ({separator} {other})*)? {end}" if other else end
+            return self.either([f"{first} {other} ({separator} {other})* {end}", end]) if other else end
         needed = sum(member.is_required for member in counted)
         room, last = (f"bit_count_lt([0:{len(counted)}], {len(counted) - n})" if not free else "true" for n in (0, 1))
         options = [f"{expression} after_\0::_" for expression in free]

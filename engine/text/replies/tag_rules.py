@@ -40,7 +40,7 @@ def arguments_rule(lark: Lark, tags: Tags, parameters: Json) -> str:
 class _Rules:
     def __init__(self, lark: Lark, tags: Tags, values: Values) -> None:
         self._lark, self._tags, self._values = lark, tags, values
-        self._line = lark.literal(tags.line) or r'"\n"?'
+        self._line = lark.either([lark.literal(tags.line) or r'"\n"?'])
         self._closer = tags.gap + tags.value[1]
         self._next = tags.line + tags.key[0]
 

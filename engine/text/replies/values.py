@@ -18,22 +18,28 @@ _MAX_COUNTED = 100  # items of an array
 class Values:
     """Expressions for the parts of one tool's schema, in JSON."""
 
-    space = r"/[ \t\n\r]{1,64}/?"  # enough to indent, and too little for a model to fill its reply with
+    spacing = r"/[ \t\n\r]{1,64}/?"  # enough to indent, and too little for a model to fill its reply with
 
     def __init__(self, lark: Lark, root: Json) -> None:
         self.lark, self._root = lark, root
+        self.space = self.spacing and lark.either([self.spacing])  # each `?` would take one of llguidance's symbols
+        self._colon = lark.either([f'{self.space} ":" {self.space}'])
+        self._comma = lark.either([f'{self.space} "," {self.space}'])
         self._names: dict[str, str] = {}
         self._waiting: list[tuple[str, list[Shape]]] = []
 
     def key(self, key: str) -> str:
-        return f'{self.word(key)} {self.space} ":" {self.space}'
+        return f"{self.word(key)} {self._colon}"
 
     def other_key(self, keys: list[str]) -> str:
-        return f'{self.unlisted(_STRING, list(map(encode, keys)))} {self.space} ":" {self.space}'
+        return f"{self.unlisted(_STRING, list(map(encode, keys)))} {self._colon}"
 
     def word(self, word: str) -> str:
         self.lark.count(len(word))
         return encode(encode(word))
+
+    def words(self, words: list[str]) -> str:
+        return self.lark.json({"enum": words})
 
     def text(self) -> str:
         return self.lark.json({"type": "string"})
@@ -76,7 +82,9 @@ class Values:
             raise GrammarError("no value fits a part of it")
         key = json.dumps([shape.essence() for shape in shapes])
         self.lark.count(len(key) // 8)  # an object's properties are in it at every level
-        if key not in self._names:
+        if key not in self._names and not any(map(_has_children, shapes)):  # then all the tools can share its rule
+            self._names[key] = self.lark.either(each for shape in shapes for each in self._options(shape))
+        elif key not in self._names:
             self._names[key] = self.lark.reserve()
             self._waiting.append((self._names[key], shapes))
         return self._names[key]
@@ -99,7 +107,7 @@ class Values:
         if kind == "string" and not keywords:
             if shape.choices is None:
                 return self.text()
-            return self.lark.either(self.word(word) for word in shape.choices if isinstance(word, str))
+            return self.words([word for word in shape.choices if isinstance(word, str)])
         if shape.choices is not None:
             return None
         if kind == "object" and keywords <= PLAIN_OBJECT:
@@ -112,7 +120,7 @@ class Values:
         (listed, others), space = self.members(shape), self.space
         members = [Member(f"{self.key(key)} {self._name(it)}", key in shape.required) for key, it in listed.items()]
         other = f"{self.other_key([*shape.properties, *listed])} {self._name(others)}" if others else ""
-        return '"{" ' + self.lark.members(members, other, space, f'{space} "," {space}', f'{space} "}}"')
+        return '"{" ' + self.lark.members(members, other, space, self._comma, f'{space} "}}"')
 
     def _array(self, shape: Shape) -> str | None:
         least, most = max([0, *shape.all("minItems", int)]), min(shape.all("maxItems", int), default=None)
@@ -121,8 +129,12 @@ class Values:
             return None
         item = self._name(items)
         further = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
-        some = f"{space} {item}" + ("" if most == 1 else f' ({space} "," {space} {item}){further}')
+        some = f"{space} {item}" + ("" if most == 1 else f" ({self._comma} {item}){further}")
         return f'"[" ({some}){"" if least else "?"} {space} "]"'
+
+
+def _has_children(shape: Shape) -> bool:
+    return bool({"array", "object"} & set(shape.types))
 
 
 def json_arguments(lark: Lark, parameters: Json) -> str:
