@@ -119,7 +119,7 @@ def test_at_a_limit_and_past_it(http, name):
     path, limit, fields_of, status, words = LIMITS[name]
     at, past = (http.post(path, content=json.dumps(ASKED | fields_of(size))) for size in (limit, limit + 1))
     # Only then does it meet the tiny model's own bounds.
-    assert at.is_success or "the context of 256 tokens" in at.text or "use tokens below 512" in at.text, at.text
+    assert at.is_success or "context length is 256 tokens" in at.text or "use tokens below 512" in at.text, at.text
     assert words in message_of(past, path, status)
 
 

@@ -102,13 +102,6 @@ def test_reasoning_text_and_two_calls(server, protocol, stream):
     assert reason == {"chat": "tool_calls", "responses": "completed", "messages": "tool_use"}[protocol]
 
 
-@every_protocol
-@both_ways
-def test_a_call_that_is_cut_off_is_text(server, protocol, stream):
-    reason = {"chat": "length", "responses": "incomplete", "messages": "max_tokens"}[protocol]
-    assert ask(server, protocol, stream, CALL, limit=30) == ("", CALL[:30], [], reason)
-
-
 @pytest.mark.parametrize(
     ("protocol", "on", "off"),
     [

@@ -2,10 +2,8 @@
 
 import contextlib
 import json
-import os
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -19,6 +17,7 @@ from tests.engine.test_published_templates import ASKED
 from tests.engine.test_quoting import CHATML, TAGS, Model
 from tests.support.replies import EDIT, HERMES
 from tests.support.scripted import CHAT, HELLO, started
+from tests.support.templates import published_template
 
 CALL = '<tool_call>{"arguments":{"line":1.0,"path":"a b"},"name":"edit"}</tool_call>'
 SAID = f"<think>\n\nHm, abab. \n</think>\nSure.\n\n{CALL}"
@@ -196,7 +195,7 @@ KIMI = "<|tool_calls_section_begin|><|tool_call_begin|>functions.edit:{}<|tool_c
 GLM = "<tool_call>edit<arg_key>line</arg_key> <arg_value>1</arg_value><arg_key>path</arg_key><arg_value>a b</arg_value>"
 
 
-@pytest.mark.full
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "said", "is_kept"),
     [
@@ -222,9 +221,7 @@ GLM = "<tool_call>edit<arg_key>line</arg_key> <arg_value>1</arg_value><arg_key>p
     ids=lambda value: str(value)[:24],
 )
 def test_a_published_template(tmp_path, name, said, is_kept):
-    if not (folder := os.environ.get("MOEBOX_TEST_TEMPLATES")):
-        pytest.skip("MOEBOX_TEST_TEMPLATES names no folder of published templates")
-    source = (Path(folder) / f"{name}.jinja").read_text()
+    source = published_template(name)
     markers = " ".join(marker for calls in CALL_FORMATS for marker in calls.markers)
     marks = set(re.findall(r"<\|[^<>\s']+>|<\w+\|>|\[gMASK\]", f"{source} {markers} <|constrain|>")) - {*CHATML}
     model = Model(tmp_path, source, (*CHATML, *sorted(marks)), [tag for tag in TAGS if tag in source])
