@@ -21,7 +21,7 @@ from gguf import GGMLQuantizationType
 from appliance.home import Home
 from appliance.library.library import Library
 from appliance.library.refs import Ref
-from appliance.planning.outlook import vacant
+from appliance.planning.snapshot import vacant
 from appliance.store import Store
 from benchmarks import shape_gguf
 from engine.units import MIB

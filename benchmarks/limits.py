@@ -21,8 +21,8 @@ from engine.families import build_graph
 from engine.modelfile.model import open_model
 from engine.planner.machine import Cpu, Machine, Node, Profile
 from engine.planner.planner import plan_model
-from engine.server.app import create_app
-from engine.server.listen import bind_port, http_server
+from engine.server.http.app import create_app
+from engine.server.http.listen import bind_port, http_server
 from engine.server.loading import load_model
 from engine.server.service import Service
 from engine.settings import Settings

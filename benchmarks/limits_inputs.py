@@ -17,14 +17,14 @@ from engine.planner.rule_file import MAX_RULES, parse_rules
 from engine.planner.rules import placements
 from engine.scheduler.pages import PagePool
 from engine.scheduler.prefixes import Lease, PrefixIndex
-from engine.server.choice import Choice
-from engine.server.limits import MAX_HEADERS, MAX_JSON_PARTS
-from engine.server.prompts import Prepared, prepare
+from engine.server.generation.choice import Choice
+from engine.server.generation.prompts import Prepared, prepare
+from engine.server.generation.query import Query
+from engine.server.http.limits import MAX_HEADERS, MAX_JSON_PARTS
 from engine.server.protocols.chat_request import ChatBody
 from engine.server.protocols.fields import MAX_MESSAGES, MAX_STOPS, MAX_TOOLS
 from engine.server.protocols.messages_request import MessagesBody
 from engine.server.protocols.responses_request import ResponsesBody
-from engine.server.query import Query
 from engine.server.service import Loaded
 from engine.server.spec import MAX_BODY_BYTES
 from engine.settings import MAX_YAML_CHARS

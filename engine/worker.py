@@ -14,14 +14,14 @@ from flask import Flask, request
 from pydantic import ValidationError
 
 from engine.errors import MoeboxError
-from engine.server import tenants
-from engine.server.app import create_app
-from engine.server.benchmark import run_benchmark
-from engine.server.listen import bind_path, serving
+from engine.server.http.app import create_app
+from engine.server.http.listen import bind_path, serving
 from engine.server.loading import load_model
 from engine.server.service import Service
+from engine.server.sharing import tenants
+from engine.server.sharing.core_locks import CoreLocks, cores_needed
 from engine.server.spec import WorkerSpec
-from engine.server.turns import Turns, cores_needed
+from engine.server.stats.benchmark import run_benchmark
 
 ORPHAN_SECONDS = 12  # its clients went with its daemon, so it has nothing to finish
 
@@ -49,7 +49,7 @@ def stop_when_stdin_closes() -> None:
     os._exit(1)
 
 
-def worker_app(service: Service, turns: Turns | None = None) -> Flask:
+def worker_app(service: Service, turns: CoreLocks | None = None) -> Flask:
     """The inference API, and three routes for the daemon alone, which relays only what is under /v1."""
     app = create_app(service, lambda: request.headers.get(tenants.HEADER, "").encode())
 
@@ -76,7 +76,7 @@ def worker_app(service: Service, turns: Turns | None = None) -> Flask:
 
 def run(spec: WorkerSpec) -> int:
     threads = cores_needed(spec.plan)
-    turns = Turns(spec.cores, threads) if spec.cores and threads else None
+    turns = CoreLocks(spec.cores, threads) if spec.cores and threads else None
     service = Service(spec.name, spec.plan, partial(load_model, spec.model, spec.plan, spec.settings), turns)
     with serving(service, worker_app(service, turns), bind_path(spec.socket)):
         log.info("loading %s from %s", spec.name, spec.model)

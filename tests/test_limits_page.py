@@ -28,7 +28,7 @@ from engine.yaml_file import Document, read_yaml_text
 from tests.support import headers
 from tests.support.models import ROOT
 
-FIELDS, HTTP = "engine.server.protocols.fields", "engine.server.limits"
+FIELDS, HTTP = "engine.server.protocols.fields", "engine.server.http.limits"
 HEADER, RULES = "engine.modelfile.header", "engine.planner.rule_file"
 CONSTANTS = {
     "The request line": f"{HTTP}:MAX_LINE_BYTES",
@@ -47,7 +47,7 @@ CONSTANTS = {
     "Entries in `logit_bias`": "engine.server.protocols.choices:MAX_BIASES",
     "Alternatives beside a log-probability": f"{FIELDS}:MAX_ALTERNATIVES",
     "Nesting in any schema": "engine.text.schemas:MAX_SCHEMA_DEPTH",
-    "A prompt's text, for each token of the context": "engine.server.prompts:MAX_CHARS_A_TOKEN",
+    "A prompt's text, for each token of the context": "engine.server.generation.prompts:MAX_CHARS_A_TOKEN",
     "A word or a run of spaces, with byte-level BPE": "engine.text.byte_level:MAX_RUN",
     "A chat template's CPU time": "engine.text.template:MAX_SECONDS",
     "A chat template's memory": "engine.text.template:MAX_MEMORY_BYTES",
@@ -61,7 +61,7 @@ CONSTANTS = {
     "Requests through the daemon, for all models": "appliance.web.gateway:MAX_RELAYS",
     "Logs that are being followed": "appliance.web.streams:MAX_FOLLOWERS",
     "Connections to the daemon": "appliance.web.server:MAX_CONNECTIONS",
-    "Connections to `moebox serve`": "engine.server.listen:MAX_CONNECTIONS",
+    "Connections to `moebox serve`": "engine.server.http.listen:MAX_CONNECTIONS",
     "A client that sends nothing, or takes none of a waiting reply": f"{HTTP}:SILENT_CLIENT_SECONDS",
     "A YAML file": "engine.settings:MAX_YAML_CHARS",
     "Nesting in YAML, and merges inside merges": "engine.yaml_file:MAX_DEPTH",

@@ -14,8 +14,8 @@ from appliance.access.throttle import Throttle
 from appliance.errors import Forbidden, Unauthorized
 from appliance.services import Services
 from appliance.services.keys import ADMIN, Caller, Scope
-from engine.server.keys import presented_key
-from engine.server.limits import body_too_large
+from engine.server.http.keys import presented_key
+from engine.server.http.limits import body_too_large
 
 SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 MAX_LOGIN_BYTES = 1 << 14  # anyone may send this form, so it must cost nothing to read

@@ -9,7 +9,7 @@ from flask import Response, request
 
 from appliance.errors import Forbidden
 from appliance.settings.daemon import ANY, VARIABLES, DaemonSettings
-from engine.server.access import HOST_HEADER
+from engine.server.http.access import HOST_HEADER
 
 # Nobody can register a name under these, and so nobody outside can rebind one. The last is Tailscale's.
 PRIVATE_SUFFIXES = (".localhost", ".local", ".localdomain", ".lan", ".home", ".internal", ".home.arpa", ".ts.net")

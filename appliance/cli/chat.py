@@ -116,8 +116,8 @@ def _read_stream(lines: Iterator[str]) -> Pieces:
 def _by_itself(argument: str, settings: Settings) -> Iterator[Answer]:
     # Imported here, so that a chat through the daemon starts at once.
     from appliance.cli.local import plan_here, resolve_model
+    from engine.server.generation.query import End, Query
     from engine.server.loading import load_model
-    from engine.server.query import End, Query
     from engine.server.service import Service
     from engine.text.dialect import Chat
     from engine.text.replies.pieces import Reasoning, Text

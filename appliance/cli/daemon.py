@@ -17,7 +17,7 @@ from appliance.disk import DiskFault
 from appliance.hardware.known_cards import card_warnings
 from appliance.home import DEFAULT_HOST, DEFAULT_PORT, Home, RuntimeChoice, keep_key, key_from_environment, write_line
 from appliance.outage import Outage
-from appliance.planning.outlook import survey
+from appliance.planning.snapshot import survey
 from appliance.services import Services
 from appliance.store import Store
 from appliance.store_file import require_known, reserve_journal

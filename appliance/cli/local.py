@@ -9,7 +9,7 @@ from appliance.cli.progress import warn
 from appliance.errors import NotFound
 from appliance.home import Home
 from appliance.library.names import find_model
-from appliance.planning.outlook import reserve
+from appliance.planning.snapshot import reserve
 from appliance.store import Store, StoredModel
 from engine.errors import MoeboxError
 from engine.graph.graph import Graph

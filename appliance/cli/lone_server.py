@@ -15,9 +15,9 @@ from appliance.workers.patience import Patience
 from appliance.workers.stalls import has_moved, longest_step
 from engine.errors import MoeboxError
 from engine.modelfile.shards import model_name
-from engine.server.access import is_loopback, require_key, require_local
-from engine.server.app import create_app
-from engine.server.listen import bind_port, serving
+from engine.server.http.access import is_loopback, require_key, require_local
+from engine.server.http.app import create_app
+from engine.server.http.listen import bind_port, serving
 from engine.server.loading import load_model
 from engine.server.service import Service
 from engine.settings import Settings

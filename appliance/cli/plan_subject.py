@@ -10,7 +10,7 @@ from appliance.hardware.machine_file import read_machine
 from appliance.hardware.profiles import choose_profile
 from appliance.home import Home
 from appliance.library.refs import AUTO, absolute_ref, parse_ref
-from appliance.planning.outlook import preview
+from appliance.planning.snapshot import preview
 from engine.families import build_graph
 from engine.modelfile.model import ModelFile, open_model
 from engine.planner.machine import Machine

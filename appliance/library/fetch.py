@@ -23,7 +23,7 @@ from appliance.library.remote import RemoteModels, runnable_graph
 from appliance.library.survey import survey, with_disk_room
 from appliance.library.unfinished import Pin, unfinished
 from appliance.library.views import RepoView
-from appliance.planning.outlook import vacant
+from appliance.planning.snapshot import vacant
 from appliance.store import StoredModel
 from engine.errors import MoeboxError
 from engine.modelfile.checkpoints import file_names, is_checkpoint

@@ -19,7 +19,7 @@ from appliance.library.refs import DEFAULT_HUB, MIN_TPS, HubName, Ref, parse_ref
 from appliance.library.scan import Scanner
 from appliance.library.survey import with_disk_room
 from appliance.library.views import CatalogModel, QuantView, RepoView, ScanView, SearchHit
-from appliance.planning.outlook import vacant
+from appliance.planning.snapshot import vacant
 from appliance.settings.daemon import read_settings
 from appliance.store import Store, StoredModel
 from appliance.views import JobView

@@ -16,7 +16,7 @@ from appliance.library.job import Interrupted
 from appliance.library.refs import Ref
 from appliance.library.survey import survey
 from appliance.library.views import RepoView
-from appliance.planning.outlook import vacant
+from appliance.planning.snapshot import vacant
 from appliance.views import Failure
 from engine.errors import MoeboxError
 

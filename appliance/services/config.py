@@ -14,7 +14,7 @@ from appliance.config.present import Present
 from appliance.errors import NotFound
 from appliance.library.library import Library
 from appliance.library.refs import parse_ref
-from appliance.planning.outlook import subject_of
+from appliance.planning.snapshot import subject_of
 from appliance.services.applier import Applier
 from appliance.services.ticker import Ticker
 from appliance.store import Store

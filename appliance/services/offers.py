@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 
 from appliance.errors import NotFound
-from appliance.planning.outlook import subject_of
+from appliance.planning.snapshot import subject_of
 from appliance.services.lookup import find
 from appliance.store import Store, StoredModel
 from appliance.views import State

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pydantic import Field
 
-from appliance.planning.outlook import subject_of
+from appliance.planning.snapshot import subject_of
 from appliance.services.lookup import find
 from appliance.settings.templates import check_template
 from appliance.store import Store, StoredModel

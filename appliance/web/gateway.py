@@ -25,11 +25,12 @@ from appliance.web.streams import UNBUFFERED, client_socket, has_left
 from appliance.workers.call import BROKEN, WorkerCall
 from appliance.workers.queries import ask_usage
 from engine.places import Places
-from engine.server import tenants, usage
 from engine.server.errors import ApiError, error_event
-from engine.server.keys import presented_key
-from engine.server.lanes import Lanes
-from engine.server.limits import read_object
+from engine.server.http import usage
+from engine.server.http.keys import presented_key
+from engine.server.http.limits import read_object
+from engine.server.sharing import tenants
+from engine.server.sharing.lanes import Lanes
 from engine.server.spec import POSTED_TO
 
 MAX_RELAYS = 384  # of one key, for all models together; each holds a thread

@@ -10,7 +10,7 @@ from appliance.errors import Throttled, status_of
 from appliance.views import Failure
 from engine.errors import MoeboxError
 from engine.server.errors import ApiError, error_body
-from engine.server.limits import body_too_large
+from engine.server.http.limits import body_too_large
 
 PROBLEM_TYPE = "application/problem+json"
 RETRY_SECONDS = 2

@@ -26,7 +26,13 @@ from appliance.web.problems import PROBLEM_TYPE, Problem
 from engine.errors import MoeboxError
 from engine.places import Places
 from engine.server.errors import ApiError, openai_error
-from engine.server.limits import MAX_HEADERS, MAX_LINE_BYTES, SILENT_CLIENT_SECONDS, address_too_long, headers_too_large
+from engine.server.http.limits import (
+    MAX_HEADERS,
+    MAX_LINE_BYTES,
+    SILENT_CLIENT_SECONDS,
+    address_too_long,
+    headers_too_large,
+)
 
 # So that inference can never take those that answer the console and /health.
 THREADS = Places.in_all(MAX_RELAYS) + 128

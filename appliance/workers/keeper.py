@@ -10,9 +10,9 @@ from contextlib import AbstractContextManager
 
 from appliance.home import Home
 from appliance.outage import Outage
-from appliance.planning.outlook import renew, reserve, vram_was_taken
 from appliance.planning.promises import Promise
 from appliance.planning.sharing import Shares
+from appliance.planning.snapshot import renew, reserve, vram_was_taken
 from appliance.store import StoredModel
 from appliance.views import Failure, Progress, Status
 from appliance.workers.endings import Crash, Endings, VramShortage

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from appliance.errors import Conflict
 from appliance.workers.call import BROKEN, WorkerCall
 from engine.errors import MoeboxError
-from engine.server import usage
+from engine.server.http import usage
 from engine.server.spec import Benchmark, WorkerStatus
 from engine.units import MIB
 

@@ -12,8 +12,8 @@ from functools import partial
 from appliance.hardware.detect import Detect
 from appliance.home import Home
 from appliance.outage import Outage
-from appliance.planning.outlook import Outlook, look, subject_of
 from appliance.planning.sharing import Shares, Subject
+from appliance.planning.snapshot import Snapshot, look, subject_of
 from appliance.store import StoredModel
 from appliance.workers.keeper import Keeper
 from appliance.workers.patience import Patience
@@ -86,14 +86,14 @@ class Room:
             if self._queue[0] is place:  # or else the first does it
                 self._divide()
 
-    def preview(self, outlook: Outlook, subject: Subject, *, on_request: bool = False) -> Plan:
+    def preview(self, snapshot: Snapshot, subject: Subject, *, on_request: bool = False) -> Plan:
         """The plan that it would get if it were set to run, or else if a request started it."""
         without = self._scene.holders().keys() - self._pinned()
         others = [model for model in self._scene.set_to_run() if model.name != subject.name]
         if on_request or not others:
-            return outlook.plan(subject, without=without)
-        shares = outlook.divide([*_subjects(others), subject])
-        return outlook.plan(subject, without=without | {each.name for each in others}, shares=shares)
+            return snapshot.plan(subject, without=without)
+        shares = snapshot.divide([*_subjects(others), subject])
+        return snapshot.plan(subject, without=without | {each.name for each in others}, shares=shares)
 
     def reloaded_by(self, changed: Sequence[StoredModel]) -> list[str]:
         """The other models that would be reloaded for a new share, if these were stored."""
@@ -103,9 +103,9 @@ class Room:
         others = {model.name for model in running if order_of(model) == order_of(holders[model.name].model)}
         if others and set(_identity(group)) != set(_identity(set_to_run(stored.values()))):
             with contextlib.suppress(MoeboxError):
-                outlook = look(self._home, self._host)
-                shares = outlook.divide(_subjects(group)) if group[1:] else ()
-                return [name for name in self._misfits(outlook, running, holders, shares) if name in others]
+                snapshot = look(self._home, self._host)
+                shares = snapshot.divide(_subjects(group)) if group[1:] else ()
+                return [name for name in self._misfits(snapshot, running, holders, shares) if name in others]
         return []
 
     def is_full_for(self, model: StoredModel) -> bool:
@@ -161,18 +161,18 @@ class Room:
             running = [model for model in group if model.name in holders and self._has_group_changed]
             shares: Shares = ()
             if running or group[1:]:
-                outlook = look(self._home, self._host)
+                snapshot = look(self._home, self._host)
                 try:
-                    shares = outlook.divide(_subjects(group)) if group[1:] else ()
+                    shares = snapshot.divide(_subjects(group)) if group[1:] else ()
                 except Outage:
                     return ()  # each meets it for itself, and the next try divides
-                for name in self._misfits(outlook, running, holders, shares):
+                for name in self._misfits(snapshot, running, holders, shares):
                     self._close(holders[name], time.monotonic(), None)  # to be reloaded, once it has answered
             self._shares, self._has_group_changed = shares, False
         return self._shares
 
     def _misfits(
-        self, outlook: Outlook, running: Sequence[StoredModel], holders: Mapping[str, Keeper], shares: Shares
+        self, snapshot: Snapshot, running: Sequence[StoredModel], holders: Mapping[str, Keeper], shares: Shares
     ) -> Iterator[str]:
         """Those whose share is no longer what they hold."""
         without = holders.keys() - self._pinned() | {model.name for model in running}
@@ -180,7 +180,7 @@ class Room:
             keeper = holders[str(subject.name)]
             with contextlib.suppress(MoeboxError):
                 if (held := keeper.held) and not keeper.is_leaving:
-                    due = outlook.plan(subject, without=without, shares=shares)
+                    due = snapshot.plan(subject, without=without, shares=shares)
                     if due.fits and not is_much_the_same(held, due):
                         yield keeper.model.name
 
@@ -188,8 +188,8 @@ class Room:
         spare, dear, holders = self._candidates(model.name, {share.name for share in shares})
         if not (spare or dear):
             return []
-        outlook, subject = look(self._home, self._host), subject_of(model)
-        names = choose_victims(lambda without: outlook.plan(subject, without=without, shares=shares), spare, dear)
+        snapshot, subject = look(self._home, self._host), subject_of(model)
+        names = choose_victims(lambda without: snapshot.plan(subject, without=without, shares=shares), spare, dear)
         return [holders[name] for name in names]
 
     def _candidates(self, name: str, members: set[str | None]) -> tuple[list[str], list[str], dict[str, Keeper]]:

@@ -10,8 +10,8 @@ from appliance.errors import Conflict, Unavailable
 from appliance.hardware.known_cards import card_warnings
 from appliance.hardware.probe import recalled
 from appliance.home import Home
-from appliance.planning.outlook import look, survey
 from appliance.planning.sharing import Subject
+from appliance.planning.snapshot import look, survey
 from appliance.store import Store, StoredModel
 from appliance.views import Status
 from appliance.workers.departures import departure, has_closed

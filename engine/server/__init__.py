@@ -1,1 +1,1 @@
-"""A worker's HTTP face. The daemon imports `spec`, `errors` and `keys`, so those three stay light."""
+"""One model in service, behind HTTP. The daemon imports `spec`, `errors` and `http`, so those stay light."""

@@ -19,19 +19,19 @@ from engine.planner.plan import Plan
 from engine.scheduler.generator import Generator
 from engine.scheduler.request import ContextError, Listener, QueueFullError, Request
 from engine.scheduler.sampler import Sampling
-from engine.server.choice import Choice
-from engine.server.dialects import Dialects
-from engine.server.enforcement import enforced
 from engine.server.errors import CONTEXT_EXCEEDED, ApiError
-from engine.server.lanes import Lanes, require_client
-from engine.server.meter import Meter
-from engine.server.prompts import Prepared, prepare, schema_refusals
-from engine.server.query import Prompt, Query
-from engine.server.reply import Reply
+from engine.server.generation.choice import Choice
+from engine.server.generation.dialects import Dialects
+from engine.server.generation.enforcement import enforced
+from engine.server.generation.prompts import Prepared, prepare, schema_refusals
+from engine.server.generation.query import Prompt, Query
+from engine.server.generation.reply import Reply
+from engine.server.generation.transcripts import Transcripts
+from engine.server.sharing.core_locks import CoreLocks
+from engine.server.sharing.lanes import Lanes, require_client
+from engine.server.sharing.tenants import cache_salt
 from engine.server.spec import DRAIN_SECONDS, Activity, Fault, WorkerStatus
-from engine.server.tenants import cache_salt
-from engine.server.transcripts import Transcripts
-from engine.server.turns import Turns
+from engine.server.stats.meter import Meter
 from engine.settings import Settings
 from engine.text.dialect import Chat, ToolsError
 from engine.text.grammar import Grammar, Grammars
@@ -124,7 +124,9 @@ def _fault(error: Exception) -> Fault | None:
 
 
 class Service:
-    def __init__(self, name: str, plan: Plan, load: Callable[[Progress], Loaded], turns: Turns | None = None) -> None:
+    def __init__(
+        self, name: str, plan: Plan, load: Callable[[Progress], Loaded], turns: CoreLocks | None = None
+    ) -> None:
         self.name = name
         self.plan = plan
         self.created = int(time.time())

@@ -6,7 +6,7 @@ import pytest
 
 from appliance.cli import measure
 from appliance.cli.plan_report import report
-from appliance.planning import outlook
+from appliance.planning import snapshot
 from appliance.services.benchmarks import BenchmarkService
 from engine.measure import speed
 from engine.modelfile.model import open_model
@@ -18,9 +18,9 @@ from tests.support.shapes import QWEN3, described, shape_file
 @pytest.fixture
 def planned(home, monkeypatch):
     monkeypatch.setenv("MOEBOX_HOME", str(home.path))
-    monkeypatch.setattr(outlook, "detect_machine", lambda: described("xeon6430-4090d"))
-    monkeypatch.setattr(outlook, "measured", lambda machine, _: machine)
-    return lambda **settings: outlook.preview(home, open_model(shape_file(QWEN3)), Settings(**settings), None)
+    monkeypatch.setattr(snapshot, "detect_machine", lambda: described("xeon6430-4090d"))
+    monkeypatch.setattr(snapshot, "measured", lambda machine, _: machine)
+    return lambda **settings: snapshot.preview(home, open_model(shape_file(QWEN3)), Settings(**settings), None)
 
 
 def bench(monkeypatch, depth=0, degraded=()):

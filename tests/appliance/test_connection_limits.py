@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from engine.server import listen
+from engine.server.http import listen
 from tests.support.daemon import MOEBOX, running_daemon
 from tests.support.scripted import started
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import openai
 import pytest
 
-from engine.server.app import create_app
+from engine.server.http.app import create_app
 from engine.server.spec import POSTED_TO
 from tests.support.daemon import running_daemon, wait_for
 from tests.support.models import real_gguf
@@ -19,15 +19,15 @@ from tests.support.needs import SMOLLM
 CRAMPED = """
 import os
 from dataclasses import replace
-from appliance.planning import outlook
+from appliance.planning import snapshot
 from appliance.cli import main
 from appliance.web import gateway
 
-real = outlook.detect_machine()
+real = snapshot.detect_machine()
 def cramped():
     mib = int(open(os.environ["AVAILABLE_MIB"]).read())
     return replace(real, gpus=(), nodes=(replace(real.nodes[0], available_mib=mib),))
-outlook.detect_machine, outlook.measured = cramped, lambda machine, home: machine
+snapshot.detect_machine, snapshot.measured = cramped, lambda machine, home: machine
 gateway.KEEP_ALIVE_SECONDS = 0.2
 main.main()
 """

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from appliance.planning import outlook
+from appliance.planning import snapshot
 from appliance.services import Services
 from appliance.store import StoredModel
 from appliance.workers.process import ProcessRuntime
@@ -33,8 +33,8 @@ DESKTOP = MACHINES / "desktop-2080.yaml"
 def machine(monkeypatch):
     """A list, whose last Machine is the one that is detected."""
     machines = [described("container-no-gpu")]
-    monkeypatch.setattr(outlook, "detect_machine", lambda: machines[-1])
-    monkeypatch.setattr(outlook, "measured", lambda machine, home: machine)
+    monkeypatch.setattr(snapshot, "detect_machine", lambda: machines[-1])
+    monkeypatch.setattr(snapshot, "measured", lambda machine, home: machine)
     return machines
 
 
@@ -116,9 +116,9 @@ def test_a_promise_counts_whole_until_it_is_taken_and_never_against_its_own_mode
     machine.append(replace(MACHINE, nodes=(replace(MACHINE.nodes[0], available_mib=22 * 1024),)))
 
     def fits(name):
-        return outlook.preview(home, open_model(path), settings, name).fits
+        return snapshot.preview(home, open_model(path), settings, name).fits
 
-    with outlook.reserve(home, path, settings, "own") as reserved:
+    with snapshot.reserve(home, path, settings, "own") as reserved:
         assert fits("own") and not fits("other")  # the other would share the weights, but needs a cache
         machine.append(replace(MACHINE, nodes=(replace(MACHINE.nodes[0], available_mib=19 * 1024),)))
         reserved.promise.mark_taken()
@@ -129,7 +129,7 @@ def test_a_promise_counts_whole_until_it_is_taken_and_never_against_its_own_mode
     machine.pop()
     left.with_suffix(".made").write_text(text)  # as a killed process leaves it
     assert fits("other")
-    with outlook.reserve(home, path, settings, "other"):
+    with snapshot.reserve(home, path, settings, "other"):
         assert len(list(home.promises.iterdir())) == 1
 
 
@@ -168,5 +168,5 @@ def test_a_model_run_from_disk_fetches_nothing_ahead_and_gives_the_same_logits(m
 def test_a_workers_peak_memory_is_within_a_tenth_under_the_plan(machine, home):
     path = real_gguf(SMOLLM, "Q8_0")
     machine.append(replace(MACHINE, limits=Limits(cpus=2)))
-    plan = outlook.preview(home, open_model(path), Settings(), None)
+    plan = snapshot.preview(home, open_model(path), Settings(), None)
     assert 0.9 * plan.host_mib <= predictions.peak_mib(path, plan) <= plan.host_mib

@@ -9,7 +9,7 @@ import pytest
 
 from appliance.web.streams import MAX_FOLLOWERS
 from engine.modelfile.model import open_model
-from engine.server.limits import MAX_HEADERS, MAX_JSON_PARTS, MAX_LINE_BYTES
+from engine.server.http.limits import MAX_HEADERS, MAX_JSON_PARTS, MAX_LINE_BYTES
 from engine.server.protocols import choices, fields
 from engine.server.spec import MAX_BODY_BYTES
 from engine.text.json_text import MAX_NESTING

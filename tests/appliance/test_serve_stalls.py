@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 from appliance.cli.lone_server import wait_for_stall
 from appliance.workers.patience import Patience
-from engine.server.app import create_app
+from engine.server.http.app import create_app
 from engine.server.loading import load_model
 from engine.server.service import Service
 from engine.settings import Settings

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from engine.server import choice
-from engine.server.reply import BROKEN_CALL
+from engine.server.generation import choice
+from engine.server.generation.reply import BROKEN_CALL
 from tests.engine.test_protocols import CALL, FUNCTION, ROUTES, ask, both_ways, every_protocol, server, shared
 from tests.support import agents
 from tests.support.scripted import HELLO, error_of

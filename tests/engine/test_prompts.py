@@ -7,7 +7,7 @@ import pytest
 
 from engine.errors import MoeboxError
 from engine.modelfile.model import open_model
-from engine.server.prompts import prepare
+from engine.server.generation.prompts import prepare
 from engine.server.service import Loaded
 from engine.text.dialect import Chat, Dialect, call_turn
 from engine.text.quoting import Quoting

@@ -8,7 +8,7 @@ import anthropic
 import openai
 import pytest
 
-from engine.server import choice, reply
+from engine.server.generation import choice, reply
 from engine.text import dialect
 from engine.text.replies import granite
 from tests.support import agents

@@ -10,7 +10,7 @@ import transformers
 from gguf import GGUFWriter, TokenType
 
 from engine.modelfile.model import open_model
-from engine.server.prompts import prepare
+from engine.server.generation.prompts import prepare
 from engine.text.byte_level import spell
 from engine.text.dialect import Chat, Dialect, call_turn
 from engine.text.quoting import Quoting

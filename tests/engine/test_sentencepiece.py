@@ -10,9 +10,9 @@ from tokenizers import models, normalizers, pre_tokenizers
 
 from engine.errors import MoeboxError
 from engine.scheduler.request import Outcome
-from engine.server.choice import Choice
-from engine.server.prompts import Prepared
-from engine.server.query import Query
+from engine.server.generation.choice import Choice
+from engine.server.generation.prompts import Prepared
+from engine.server.generation.query import Query
 from engine.text.dialect import Chat
 from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer

@@ -11,9 +11,11 @@ import pytest
 
 from engine.errors import MoeboxError
 from engine.scheduler.generator import MAX_WAITING
-from engine.server import choice, prompts, reply, service, usage
-from engine.server.access import require_key, require_local
-from engine.server.heads import MAX_HEAD_BYTES
+from engine.server import service
+from engine.server.generation import choice, prompts, reply
+from engine.server.http import usage
+from engine.server.http.access import require_key, require_local
+from engine.server.http.heads import MAX_HEAD_BYTES
 from engine.server.spec import MAX_BODY_BYTES
 from tests.support.daemon import wait_for
 from tests.support.scripted import CHAT, COMPLETIONS, HELLO, NAN, error_of, saying, started

@@ -11,10 +11,10 @@ import pytest
 
 from engine.scheduler.generator import MAX_WAITING
 from engine.server import service as service_module
-from engine.server import tenants
-from engine.server.listen import bind_port, http_server
+from engine.server.http.listen import bind_port, http_server
 from engine.server.loading import load_model
 from engine.server.service import Service
+from engine.server.sharing import tenants
 from engine.settings import Settings
 from engine.text import grammar, template
 from engine.units import MIB

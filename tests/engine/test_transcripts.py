@@ -8,9 +8,9 @@ from dataclasses import replace
 import pytest
 
 from engine.scheduler.request import Listener, Outcome
-from engine.server.prompts import prepare
+from engine.server.generation.prompts import prepare
+from engine.server.generation.transcripts import OVERHEAD_TOKENS, Transcripts
 from engine.server.protocols.routes import PROTOCOLS
-from engine.server.transcripts import OVERHEAD_TOKENS, Transcripts
 from engine.text.dialect import Chat, call_turn
 from engine.text.replies import CALL_FORMATS
 from tests.engine.test_published_templates import ASKED

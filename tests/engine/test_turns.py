@@ -1,4 +1,4 @@
-"""Each Turns opens the file for itself, so threads contend as processes do."""
+"""Each CoreLocks opens the file for itself, so threads contend as processes do."""
 
 import contextlib
 import threading
@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from engine.server import turns as module
-from engine.server.turns import Turns
+from engine.server.sharing import core_locks as module
+from engine.server.sharing.core_locks import CoreLocks
 from tests.support.daemon import wait_for
 
 
@@ -15,7 +15,7 @@ from tests.support.daemon import wait_for
 def turns(tmp_path):
     (tmp_path / "cores").write_bytes(bytes(4))
     with contextlib.ExitStack() as stack:
-        yield lambda threads: stack.enter_context(contextlib.closing(Turns(tmp_path / "cores", threads)))
+        yield lambda threads: stack.enter_context(contextlib.closing(CoreLocks(tmp_path / "cores", threads)))
 
 
 def test_workers_that_fit_the_cores_together_do_not_wait_and_a_dead_one_holds_none(turns):

@@ -10,8 +10,8 @@ import httpx
 import numpy as np
 
 from engine.backends.reference.backend import ReferenceBackend
-from engine.server.app import create_app
-from engine.server.listen import bind_port, http_server
+from engine.server.http.app import create_app
+from engine.server.http.listen import bind_port, http_server
 from engine.server.service import Loaded, Service
 from engine.settings import Settings
 from engine.text.template import ChatTemplate

@@ -11,7 +11,7 @@ from werkzeug.routing import BaseConverter
 
 from appliance.web.problems import PROBLEM_TYPE
 from engine.errors import MoeboxError
-from engine.server.limits import read_object
+from engine.server.http.limits import read_object
 from engine.settings import Settings, parse_settings
 
 PREFIX = "/api/v1"

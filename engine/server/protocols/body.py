@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 from pydantic import Field, PrivateAttr, ValidationError, field_validator
 
 from engine.scheduler.sampler import SAMPLERS
-from engine.server.limits import read_mended
+from engine.server.http.limits import read_mended
 from engine.server.protocols.fields import Fields, explain
 from engine.server.protocols.refused import INERT, NOTED, REFUSED, Neutral
 from engine.server.protocols.unread import ignored

@@ -3,10 +3,10 @@
 from collections import Counter
 from functools import cached_property
 
+from engine.server.generation.query import End, Event
 from engine.server.protocols.chat_request import ChatBody
 from engine.server.protocols.choices import ChoicesWriter
 from engine.server.protocols.writer import logprob, new_id
-from engine.server.query import End, Event
 from engine.text.dialect import call_turn
 from engine.text.replies.pieces import Arguments, CallStart, Json, Reasoning, Text
 

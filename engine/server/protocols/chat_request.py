@@ -4,6 +4,7 @@ from typing import Annotated, ClassVar, Literal, Self, get_args
 
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
+from engine.server.generation.query import Query
 from engine.server.protocols.choices import ChoicesBody
 from engine.server.protocols.fields import (
     BUDGETS,
@@ -28,7 +29,6 @@ from engine.server.protocols.fields import (
 from engine.server.protocols.parts import placeholder, show
 from engine.server.protocols.refused import Neutral
 from engine.server.protocols.turns import continued
-from engine.server.query import Query
 from engine.text.dialect import Chat, call_turn
 from engine.text.efforts import Effort
 from engine.text.replies.pieces import Json

@@ -6,10 +6,10 @@ from typing import Annotated, ClassVar, TypeVar
 
 from pydantic import Field, field_validator
 
+from engine.server.generation.query import End, Event, Prompt, Query
 from engine.server.protocols.body import Body
 from engine.server.protocols.fields import Stops
 from engine.server.protocols.writer import Writer, encode
-from engine.server.query import End, Event, Prompt, Query
 from engine.text.replies.pieces import Json
 
 MAX_CHOICES = 16

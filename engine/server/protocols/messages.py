@@ -1,8 +1,8 @@
 """A reply in Anthropic's messages: a run of content blocks."""
 
+from engine.server.generation.query import End, Event
 from engine.server.protocols.messages_request import MessagesBody
 from engine.server.protocols.writer import Writer, named_event, new_id
-from engine.server.query import End, Event
 from engine.text.replies.pieces import Arguments, Broken, Call, CallStart, Json, Reasoning, Text
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "calls": "tool_use"}

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from engine.server.generation.query import Query
 from engine.server.protocols.body import Body
 from engine.server.protocols.fields import (
     MAX_MESSAGES,
@@ -27,7 +28,6 @@ from engine.server.protocols.fields import (
 )
 from engine.server.protocols.parts import show_part
 from engine.server.protocols.turns import Turns, continued
-from engine.server.query import Query
 from engine.text.dialect import Chat
 from engine.text.efforts import Effort
 from engine.text.replies.format import Tool

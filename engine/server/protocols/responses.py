@@ -5,11 +5,11 @@ import json
 import re
 
 from engine.server.errors import ApiError, error_event
+from engine.server.generation.query import End, Event
+from engine.server.generation.reply import Reply
 from engine.server.protocols.responses_request import ResponsesBody
 from engine.server.protocols.responses_tools import Custom, Offer
 from engine.server.protocols.writer import Writer, logprob, named_event, new_id
-from engine.server.query import End, Event
-from engine.server.reply import Reply
 from engine.text.replies.pieces import Arguments, Broken, Call, CallStart, Json, Reasoning, Text
 
 _PART_TYPES = {Text: "output_text", Reasoning: "reasoning_text"}

@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
+from engine.server.generation.query import Query
 from engine.server.protocols.body import Body
 from engine.server.protocols.fields import (
     BUDGETS,
@@ -29,7 +30,6 @@ from engine.server.protocols.parts import placeholder
 from engine.server.protocols.refused import Neutral
 from engine.server.protocols.responses_tools import Declared, Offer, flat_name, flatten
 from engine.server.protocols.turns import Turns, continued
-from engine.server.query import Query
 from engine.text.dialect import Chat
 from engine.text.efforts import Effort
 from engine.text.replies.pieces import Json

@@ -10,20 +10,20 @@ from flask import Blueprint, Response, abort, request
 from engine.places import Places
 from engine.scheduler.generator import MAX_WAITING
 from engine.scheduler.request import QueueFullError
-from engine.server import usage
 from engine.server.errors import ApiError
-from engine.server.lanes import Lanes
-from engine.server.listen import client_disconnected
+from engine.server.generation.reply import Reply
+from engine.server.http import usage
+from engine.server.http.listen import client_disconnected
 from engine.server.protocols.chat import ChatWriter
 from engine.server.protocols.completions import CompletionWriter
 from engine.server.protocols.messages import MessagesWriter
 from engine.server.protocols.messages_request import CountBody
 from engine.server.protocols.responses import ResponsesWriter
 from engine.server.protocols.writer import Writer, encode
-from engine.server.reply import Reply
 from engine.server.service import Service
+from engine.server.sharing.lanes import Lanes
+from engine.server.sharing.tenants import BYTES_A_PLACE
 from engine.server.spec import MAX_BODY_BYTES
-from engine.server.tenants import BYTES_A_PLACE
 from engine.text.replies.pieces import Json
 
 PROTOCOLS: dict[str, type[Writer[Any]]] = {

@@ -7,9 +7,9 @@ from abc import ABC, abstractmethod
 from typing import ClassVar, Generic, TypeVar
 
 from engine.server.errors import ApiError, error_event
+from engine.server.generation.query import Event, Score
+from engine.server.generation.reply import Reply
 from engine.server.protocols.body import Body
-from engine.server.query import Event, Score
-from engine.server.reply import Reply
 from engine.text.replies.pieces import Json
 
 B = TypeVar("B", bound=Body)

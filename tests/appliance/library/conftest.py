@@ -6,7 +6,7 @@ import pytest
 from appliance.library import fetch, picker
 from appliance.library.library import Library
 from appliance.library.refs import parse_ref
-from appliance.planning import outlook
+from appliance.planning import snapshot
 from tests.support import ggufs
 from tests.support.daemon import wait_for
 
@@ -16,7 +16,7 @@ def _no_waits(monkeypatch, hub):
     monkeypatch.setenv("MODELSCOPE_ENDPOINT", hub.url)
     monkeypatch.setattr(fetch, "UNATTENDED", replace(fetch.UNATTENDED, back_off=(0, 0, 0)))
     monkeypatch.setattr(picker, "WATCHED", replace(picker.WATCHED, back_off=(0,)))
-    monkeypatch.setattr(outlook, "measured", lambda machine, home: machine)
+    monkeypatch.setattr(snapshot, "measured", lambda machine, home: machine)
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from appliance.library.names import check_name
 from appliance.library.recommend import recommend
 from appliance.library.refs import parse_ref
 from appliance.library.views import QuantView
-from appliance.planning.outlook import preview
+from appliance.planning.snapshot import preview
 from engine.errors import MoeboxError
 from engine.families import FAMILIES
 from engine.modelfile.header import FIRST_READ

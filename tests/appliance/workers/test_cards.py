@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from appliance.outage import Outage
-from appliance.planning import outlook
+from appliance.planning import snapshot
 from engine.modelfile.model import open_model
 from engine.settings import Settings
 from tests.support.shapes import described
@@ -20,15 +20,15 @@ LOST = replace(DESKTOP, gpus=(), notes=("No GPU is listed, because the NVIDIA dr
 def machines(monkeypatch):
     """A list, whose last Machine is the one that is detected."""
     machines = [DESKTOP]
-    monkeypatch.setattr(outlook, "detect_machine", lambda: machines[-1])
-    monkeypatch.setattr(outlook, "measured", lambda machine, home: machine)
+    monkeypatch.setattr(snapshot, "detect_machine", lambda: machines[-1])
+    monkeypatch.setattr(snapshot, "measured", lambda machine, home: machine)
     return machines
 
 
 @pytest.fixture
 def plan(home, gguf_file):
     def plan(gpus=None):
-        with outlook.reserve(home, gguf_file, Settings(gpus=gpus), "m") as reserved:
+        with snapshot.reserve(home, gguf_file, Settings(gpus=gpus), "m") as reserved:
             return reserved.plan
 
     return plan
@@ -78,6 +78,6 @@ def test_a_card_that_was_never_in_reach_is_a_warning_in_the_plan(machines, home,
     note = "The NVIDIA GPU at PCI 0000:05:00.0 (device 0x1e82) is out of reach: give the container the card."
     machines.append(replace(LOST, notes=(note,)))
     warnings = [
-        outlook.preview(home, open_model(gguf_file), Settings(gpus=gpus), "m").warnings for gpus in (None, "none")
+        snapshot.preview(home, open_model(gguf_file), Settings(gpus=gpus), "m").warnings for gpus in (None, "none")
     ]
     assert [note in each for each in warnings] == [True, False]

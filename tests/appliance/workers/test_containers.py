@@ -13,7 +13,7 @@ import pytest
 
 from appliance.hardware.profile_files import shipped_profiles
 from appliance.home import Home
-from appliance.planning import outlook
+from appliance.planning import snapshot
 from appliance.store import Store
 from appliance.workers.choice import choose_runtime, docker_report
 from appliance.workers.docker import runtime as docker_runtime
@@ -254,7 +254,7 @@ def with_a_card(monkeypatch):
 
     def give(rig):
         machine = described("desktop-2080")
-        machine = replace(machine, cpu=(own := outlook.detect_machine()).cpu, nodes=own.nodes)
+        machine = replace(machine, cpu=(own := snapshot.detect_machine()).cpu, nodes=own.nodes)
         rig.runtime.host = lambda: machine
         monkeypatch.setattr(docker_runtime, "detect_machine", lambda: machine)
         return machine.gpus[0]
@@ -328,7 +328,7 @@ def test_a_worker_of_another_version_serves_on_flagged_until_it_is_restarted(rig
 
 
 def test_a_new_daemon_keeps_a_model_that_a_request_loaded_in_anothers_place(rig, monkeypatch):
-    monkeypatch.setattr(rig.runtime, "host", lambda: with_ram(3, outlook.detect_machine()))
+    monkeypatch.setattr(rig.runtime, "host", lambda: with_ram(3, snapshot.detect_machine()))
     usual, guest = (rig.add(name, two_gib_file(name), settings=Settings(context=2048)) for name in "ab")
     rig.store.set_stopped("b", is_held=False)
     rig.supervise(stay=0)

@@ -9,7 +9,7 @@ import pytest
 
 from appliance.cli import fleet
 from appliance.errors import Conflict
-from appliance.planning import outlook
+from appliance.planning import snapshot
 from appliance.planning.sharing import split
 from appliance.settings.policy import Policy
 from appliance.workers import queries, stalls
@@ -24,7 +24,7 @@ SMALL = Settings(context=2048)
 
 
 def use(monkeypatch, machine):
-    monkeypatch.setattr(outlook, "detect_machine", machine)
+    monkeypatch.setattr(snapshot, "detect_machine", machine)
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def add(rig, monkeypatch):
 def snug(monkeypatch):
     """Room for two models of one file, with less than their whole contexts. A fake takes none of it."""
     use(monkeypatch, lambda: with_ram(2.5))
-    monkeypatch.setattr(outlook.Promise, "mark_taken", lambda _: None)
+    monkeypatch.setattr(snapshot.Promise, "mark_taken", lambda _: None)
 
 
 @contextlib.contextmanager
@@ -64,7 +64,7 @@ def ask(rig, *names):
 def leave_running(rig, monkeypatch, run):
     """As a container that an earlier daemon started, with the machine to itself."""
     model = rig.store.model(run.name)
-    plan = outlook.look(rig.home, None).alone(outlook.subject_of(model))
+    plan = snapshot.look(rig.home, None).alone(snapshot.subject_of(model))
     survivor = Survivor(rig.runtime.start(model, plan, run.log), order_of(model), plan, False)
     monkeypatch.setattr(rig.runtime, "survivors", lambda: [survivor])
     wait_for(run.workers)
@@ -254,7 +254,7 @@ def test_a_card_is_shared_alike_in_any_order_and_after_a_reboot(rig, monkeypatch
     desktop = described("desktop-2080")
 
     def machine():
-        taken = -outlook.Promises(rig.home.promises).read().given_up().gpus.get(desktop.gpus[0].uuid, 0) // 2**20
+        taken = -snapshot.Promises(rig.home.promises).read().given_up().gpus.get(desktop.gpus[0].uuid, 0) // 2**20
         return replace(desktop, gpus=(replace(desktop.gpus[0], free_mib=desktop.gpus[0].free_mib - taken),))
 
     def settled(*names):

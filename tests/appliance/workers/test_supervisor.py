@@ -11,7 +11,7 @@ import socket
 import pytest
 
 from appliance.errors import Conflict
-from appliance.planning import outlook
+from appliance.planning import snapshot
 from appliance.services import Services
 from appliance.store import StoredModel
 from appliance.workers import stalls, watch
@@ -66,8 +66,8 @@ def test_a_wait_is_cut_short_by_a_start_and_by_a_stop(rig, tmp_path):
 
 
 def test_what_does_not_fit_is_refused_and_not_remembered(home, store, gguf_file, monkeypatch):
-    small = dataclasses.replace(outlook.detect_machine(), limits=Limits(memory_mib=16))
-    monkeypatch.setattr(outlook, "detect_machine", lambda: small)
+    small = dataclasses.replace(snapshot.detect_machine(), limits=Limits(memory_mib=16))
+    monkeypatch.setattr(snapshot, "detect_machine", lambda: small)
     model = StoredModel("m", str(gguf_file), gguf_file, 1, "granitemoe")
     store.add_model(model)
     with contextlib.closing(Services(home, store, ProcessRuntime(home.sockets))) as services:

@@ -23,7 +23,7 @@ def cores_needed(plan: Plan) -> int:
     return plan.threads if HOST in plan.op_devices[1:] else 0
 
 
-class Turns:
+class CoreLocks:
     """For the one thread that runs the steps."""
 
     def __init__(self, file: Path, threads: int) -> None:

@@ -39,7 +39,7 @@ class Reserved:
 
 
 @dataclass(frozen=True)
-class Outlook:
+class Snapshot:
     """The machine and its workers at one moment, so that plans which are made from it can be compared."""
 
     home: Home
@@ -95,10 +95,10 @@ def survey(host: Detect | None) -> Machine:
     return (host or detect_machine)()
 
 
-def look(home: Home, host: Detect | None, *, probe: bool = False) -> Outlook:
+def look(home: Home, host: Detect | None, *, probe: bool = False) -> Snapshot:
     """The first look with `probe` measures the machine."""
     machine = with_benchmarks(_probed(home, host) if probe else recalled(survey(host), home), home)
-    return Outlook(home, machine, choose_profile(machine, home), Promises(home.promises).read())
+    return Snapshot(home, machine, choose_profile(machine, home), Promises(home.promises).read())
 
 
 def subject_of(model: StoredModel) -> Subject:
@@ -122,8 +122,8 @@ def preview(
 
 def vacant(home: Home, *, probe: bool, host: Detect | None = None) -> tuple[Machine, Profile, Promised]:
     """What a plan would be made from if no other model were running."""
-    outlook = look(home, host, probe=probe)
-    return outlook.machine, outlook.profile, outlook.ledger.given_up()
+    snapshot = look(home, host, probe=probe)
+    return snapshot.machine, snapshot.profile, snapshot.ledger.given_up()
 
 
 @contextlib.contextmanager
@@ -141,13 +141,13 @@ def reserve(
     model = open_model(path)
     graph, promises, promise = build_graph(model), Promises(home.promises), None
     with promises.turn():
-        outlook = look(home, host)
-        plan = outlook.plan(Subject(name, model.paths[0], graph, settings), shares=shares, outputs=outputs)
+        snapshot = look(home, host)
+        plan = snapshot.plan(Subject(name, model.paths[0], graph, settings), shares=shares, outputs=outputs)
         if name and plan.gpus:
-            remember_cards(outlook.machine, home)
+            remember_cards(snapshot.machine, home)
         with contextlib.suppress(OSError):
             promise = promises.make(name, model.paths[0], plan) if plan.fits else None
-            cores = choose_threads(outlook.machine, None).best
+            cores = choose_threads(snapshot.machine, None).best
             os.truncate(home.cores_file, cores)  # a byte for each, to take turns by
     try:
         yield Reserved(model, graph, plan, promise)

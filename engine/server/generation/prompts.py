@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from engine.errors import MoeboxError
 from engine.scheduler.request import ContextError
 from engine.server.errors import ApiError
-from engine.server.query import Prompt
+from engine.server.generation.query import Prompt
 from engine.text.dialect import Chat, Dialect
 from engine.text.quoting import SEAM, Quoting
 from engine.text.replies import markers_of

@@ -9,7 +9,7 @@ from flask import Flask, request
 from werkzeug.datastructures import Headers
 
 from engine.server.errors import ApiError
-from engine.server.keys import presented_key
+from engine.server.http.keys import presented_key
 
 HOST_HEADER = re.compile(r"(?:\[(?P<ipv6>[^]]+)\]|(?P<name>[^:]+))(?::\d+)?")
 _GATE = "moebox.gate"  # among an app's extensions

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from engine.errors import GrammarError
 from engine.scheduler.request import Outcome
 from engine.server.errors import ApiError
-from engine.server.query import End, Event, Query
+from engine.server.generation.query import End, Event, Query
 from engine.text.replies.pieces import Arguments, Broken, Reasoning, Text
 
 HEARTBEAT_SECONDS = 2.0

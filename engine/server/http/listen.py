@@ -20,8 +20,8 @@ from flask import Flask
 from engine.errors import MoeboxError
 from engine.places import Places
 from engine.scheduler.generator import MAX_WAITING
-from engine.server.heads import MAX_HEAD_BYTES, Channel
-from engine.server.limits import SILENT_CLIENT_SECONDS
+from engine.server.http.heads import MAX_HEAD_BYTES, Channel
+from engine.server.http.limits import SILENT_CLIENT_SECONDS
 from engine.server.service import Service
 from engine.server.spec import MAX_BODY_BYTES
 from engine.units import GIB

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from engine.errors import GrammarError
-from engine.server.prompts import Prepared
+from engine.server.generation.prompts import Prepared
 from engine.text.dialect import Chat
 from engine.text.grammar import Grammar
 from engine.text.replies.constraint import loosened, reply_grammar

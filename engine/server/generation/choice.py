@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from engine.scheduler.request import Listener, Outcome
 from engine.scheduler.sampler import Constraint, Logprobs
-from engine.server.budget import ReasoningBudget
-from engine.server.prompts import Prepared
-from engine.server.query import End, Event, Query, Score
+from engine.server.generation.budget import ReasoningBudget
+from engine.server.generation.prompts import Prepared
+from engine.server.generation.query import End, Event, Query, Score
 from engine.text.replies import parser_for
 from engine.text.replies.parser import State
 from engine.text.replies.pieces import Broken, Call, Piece, Text

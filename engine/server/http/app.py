@@ -9,7 +9,7 @@ from flask import Flask, Response, jsonify, request
 from werkzeug.exceptions import HTTPException
 
 from engine.server.errors import ApiError, error_body
-from engine.server.limits import body_too_large
+from engine.server.http.limits import body_too_large
 from engine.server.protocols.routes import PROTOCOLS, routes
 from engine.server.service import REPORT, Service
 from engine.server.spec import MAX_BODY_BYTES

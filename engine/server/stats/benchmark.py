@@ -6,10 +6,10 @@ import threading
 
 from engine.scheduler.request import Listener, Outcome, Request
 from engine.scheduler.sampler import Sampling
-from engine.server.benchmark_work import benchmark_work
 from engine.server.errors import ApiError
 from engine.server.service import Service
 from engine.server.spec import Benchmark
+from engine.server.stats.benchmark_work import benchmark_work
 
 NEVER = -1e9
 

@@ -17,7 +17,7 @@ from functools import cached_property
 
 from engine.scheduler.request import Listener, Outcome
 from engine.scheduler.sampler import Logprobs
-from engine.server.prompts import Prepared
+from engine.server.generation.prompts import Prepared
 from engine.text.dialect import Chat
 from engine.text.replies import markers_of, parser_for
 from engine.text.replies.format import Thinking, in_call_order

@@ -11,9 +11,9 @@ from waitress.channel import HTTPChannel  # type: ignore[import-untyped]
 from waitress.parser import HTTPRequestParser  # type: ignore[import-untyped]
 from werkzeug.datastructures import EnvironHeaders
 
-from engine.server.access import denial_of
 from engine.server.errors import ApiError, error_body
-from engine.server.limits import MAX_HEADERS, MAX_LINE_BYTES, address_too_long, body_too_large, headers_too_large
+from engine.server.http.access import denial_of
+from engine.server.http.limits import MAX_HEADERS, MAX_LINE_BYTES, address_too_long, body_too_large, headers_too_large
 from engine.server.spec import MAX_BODY_BYTES
 
 MAX_HEAD_BYTES = (1 + MAX_HEADERS) * (MAX_LINE_BYTES + 2) + 3

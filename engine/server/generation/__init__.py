@@ -1,0 +1,1 @@
+"""From a request's prompt to the events of its reply, whatever the protocol."""

@@ -1,0 +1,1 @@
+"""The HTTP server, and what it checks of every request."""

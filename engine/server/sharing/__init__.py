@@ -1,0 +1,1 @@
+"""Fair shares: of a worker between keys, and of the cores between workers."""

@@ -1,0 +1,1 @@
+"""What a model in service counts and measures."""
