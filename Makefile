@@ -1,4 +1,4 @@
-# docs/development.md describes these targets.
+# docs/internals/development.md describes these targets.
 
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadgroup

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# `make gpu-check`: builds Moebox offline, and checks it on the first real card. docs/gpu.md describes the parts, which
+# `make gpu-check`: builds Moebox offline, and checks it on the first real card. docs/internals/gpu.md describes the parts, which
 # the arguments name; with none it runs them all. It goes on after a failure, and exits 1 at the end.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
@@ -34,7 +34,7 @@ prepare() {
     "$python" -m pip install -q --no-index --no-deps --upgrade --target "$work/site" .whl/*.whl || give_up "cannot install .whl/"
   fi
   "$python" -c 'import cuda.pathfinder, docker, gguf, pydantic, pynvml, pytest, regex, sentencepiece, torch, transformers, typer' ||
-    give_up "a package is missing: install it, or put its wheel in .whl/ (docs/gpu.md has the command)"
+    give_up "a package is missing: install it, or put its wheel in .whl/ (docs/internals/gpu.md has the command)"
   "${on_card[@]}" -c 'from engine.backends.cuda.driver_api import driver; driver()' 2>"$work/driver.log" ||
     give_up "there is no GPU to check: $(tail -n 1 "$work/driver.log")"
   # The tests import the tree, so it gets the built module; and Moebox reads its version from the installed metadata.

@@ -1,4 +1,4 @@
-"""Coverage-guided fuzzing, from a file's bytes to its plan. docs/development.md says how to run it."""
+"""Coverage-guided fuzzing, from a file's bytes to its plan. docs/internals/development.md says how to run it."""
 
 import io
 import os

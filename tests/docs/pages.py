@@ -1,4 +1,4 @@
-"""The README and the manual, read as GitHub renders them."""
+"""The README, the user's manual and the developers' pages, read as GitHub renders them."""
 
 import functools
 import re
@@ -51,7 +51,8 @@ class Page:
 
 
 README = Page(ROOT / "README.md")
-PAGES = [README, *map(Page, sorted(ROOT.glob("docs/*.md")))]
+MANUAL = [*map(Page, sorted(ROOT.glob("docs/*.md")))]
+PAGES = [README, *MANUAL, *map(Page, sorted(ROOT.glob("docs/internals/*.md")))]
 
 
 def page(name):

@@ -30,10 +30,10 @@ def test_the_files_that_it_names_exist(page):
 
 
 def test_the_readme_leads_to_every_page():
-    assert {f"docs/{page}" for page in PAGES if page is not README} <= set(README.links)
+    assert {str(page.path.relative_to(ROOT)) for page in PAGES if page is not README} <= set(README.links)
 
 
 def test_the_code_names_only_pages_that_exist():
     texts = sources(*FOLDERS) | {ROOT / name: (ROOT / name).read_text() for name in ("Makefile", "Dockerfile")}
-    named = [(file, link) for file, text in texts.items() for link in re.findall(r"docs/[\w-]+\.md[#\w-]*", text)]
+    named = [(file, link) for file, text in texts.items() for link in re.findall(r"docs/[\w/-]+\.md[#\w-]*", text)]
     assert named and [(file, link) for file, link in named if not resolves(link, README.path)] == []

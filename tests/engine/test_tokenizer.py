@@ -35,7 +35,7 @@ from tests.support.vocabularies import (
 MARKED = "<|im_start|>user\nhi<|im_end|> <|endoftext|><think> x<|im_<|start_of_role|>a<|end_of_role|> <|end_of_text|>"
 SAMPLES = [*TEXTS, CASED, MARKED_LETTERS, MARKED, *mixed_texts(1)]
 
-# Where llama.cpp only approximates a model's pattern: docs/tokenizers.md lists them.
+# Where llama.cpp only approximates a model's pattern: docs/internals/tokenizers.md lists them.
 DEPARTURES = dict.fromkeys(("tekken", "pixtral", "gpt-4o", "minimax-m2"), "[éж][A-Z]") | {
     "kimi-k2": "[a-zéжの한][A-Z]|PSe|[\u093e-\u094d]",
     "deepseek-coder": "\u00a0|\u3000",
@@ -125,7 +125,7 @@ def test_the_words_where_llamacpp_departs(name, words):
 
 
 def test_the_manual_lists_every_pre_tokenizer():
-    manual = (ROOT / "docs/tokenizers.md").read_text()
+    manual = (ROOT / "docs/internals/tokenizers.md").read_text()
     assert [name for name in PRE_TOKENIZERS if f"`{name}`" not in manual] == []
 
 
