@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# `make gpu-check`: builds Moebox offline, and checks it on the first real card. docs/internals/gpu.md describes the parts, which
-# the arguments name; with none it runs them all. It goes on after a failure, and exits 1 at the end.
+# `make gpu-check`: builds Moebox offline, and checks it on the first real card. docs/internals/gpu.md describes the
+# parts, which the arguments name; with none it runs them all. It goes on after a failure, and exits 1 at the end.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 

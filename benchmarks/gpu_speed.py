@@ -1,4 +1,4 @@
-"""Holds the first GPU to the aims in docs/internals/gpu.md, on a filled shape file. `make gpu-check` runs it after the tests.
+"""Holds the first GPU to the aims in docs/internals/gpu.md, on a filled shape file. `make gpu-check` runs it.
 
 python -m benchmarks.gpu_speed MODEL.gguf [--caps 8GiB 16GiB 24GiB]
 """
