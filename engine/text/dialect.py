@@ -11,7 +11,8 @@ from engine.errors import MoeboxError
 from engine.settings import Reasoning
 from engine.text.efforts import Effort, efforts_in, nearest
 from engine.text.replies import CALL_FORMATS, THINKING
-from engine.text.replies.format import DISGUISE, THINK, CallFormat, Tool, in_call_order
+from engine.text.replies.format import DISGUISE, THINK, CallFormat, Tool
+from engine.text.replies.history import alternating, extend_system, fold_system, in_call_order, system_as_user
 from engine.text.replies.parser import Expected, State
 from engine.text.replies.pieces import Json
 from engine.text.template import ChatTemplate
@@ -54,7 +55,6 @@ _REMINDED = [{"role": "system", "content": "probe_rule"}, _ASKED, {"role": "syst
 
 _SWITCHES = ("enable_thinking", "thinking")  # each template has one of these names for it
 _MAX_NAMED = 8
-RESULT = "<tool_response>", "</tool_response>"  # by which Qwen's templates tell a result from the user's words
 
 
 class Dialect:
@@ -74,7 +74,7 @@ class Dialect:
         uses_calls = chat.tools or any("tool_calls" in message for message in messages)
         calls, quoted = (self._call_style if uses_calls else None) or (None, False)
         if any(message["role"] == "system" for message in messages[1:]) and not self._takes_late_system:
-            messages = _fold_system(messages)
+            messages = fold_system(messages)
         thought = chat.thought if chat.prefill and self._thinking else ""
         think = bool(thought) if chat.prefill else self._think if chat.think is None else chat.think
         switches: Json = {} if think is None else dict.fromkeys(_SWITCHES, think)
@@ -82,13 +82,13 @@ class Dialect:
             switches["reasoning_effort"] = effort
         shown = chat.tools if calls else ()  # also where none may be called, so that the cached prefix holds
         if shown and calls and calls.describe and not self._shows_tools:
-            messages = _extend_system(messages, calls.describe(shown))
+            messages = extend_system(messages, calls.describe(shown))
         if messages[0]["role"] == "system" and self._drops_system:
-            messages = _system_as_user(messages)
+            messages = system_as_user(messages)
         try:
             prompt = self._render(messages, shown, calls, quoted, switches | chat.variables)
         except MoeboxError:
-            if (regular := _regular(messages)) == messages:
+            if (regular := alternating(messages)) == messages:
                 raise
             prompt = self._render(regular, shown, calls, quoted, switches | chat.variables)
         prompt, opened, closed = self._set_reasoning(prompt, think, thought)
@@ -218,43 +218,3 @@ def _quote_arguments(message: Json) -> Json:
         for call in message.get("tool_calls", ())
     ]
     return message | {"tool_calls": calls} if calls else message
-
-
-def _extend_system(messages: list[Json], text: str) -> list[Json]:
-    first, *rest = messages
-    if first["role"] != "system":
-        return [{"role": "system", "content": text}, *messages]
-    return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
-
-
-def _regular(messages: list[Json]) -> list[Json]:
-    """For templates that want the user to speak first, and then each side in turn."""
-    turns: list[Json] = []
-    for role, group in itertools.groupby(messages, lambda message: message["role"]):
-        run = list(group)
-        if role in ("user", "assistant") and not any("tool_calls" in message for message in run[:-1]):
-            run = [run[-1] | {"content": "\n\n".join(message["content"] for message in run)}]
-        turns += run
-    start = turns[0]["role"] == "system"
-    asks = any(turn["role"] == "user" and not turn["content"].startswith(RESULT[0]) for turn in turns[start:][:1])
-    return turns if asks else [*turns[:start], {"role": "user", "content": ""}, *turns[start:]]
-
-
-def _system_as_user(messages: list[Json]) -> list[Json]:
-    system, *rest = messages
-    if not rest or rest[0]["role"] != "user":
-        return [system | {"role": "user"}, *rest]
-    return [rest[0] | {"content": f"{system['content']}\n\n{rest[0]['content']}"}, *rest[1:]]
-
-
-def _fold_system(messages: list[Json]) -> list[Json]:
-    """Each system message but the first joins the turn before it, or after the model's own becomes the user's."""
-    turns = [(messages[0], [messages[0]["content"]])]
-    for message in messages[1:]:
-        if message["role"] != "system":
-            turns.append((message, [message["content"]]))
-        elif turns[-1][0]["role"] == "assistant":
-            turns.append((message | {"role": "user"}, [message["content"]]))
-        else:
-            turns[-1][1].append(message["content"])
-    return [message | {"content": "\n\n".join(texts)} for message, texts in turns]

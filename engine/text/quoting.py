@@ -10,9 +10,10 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from engine.text.dialect import RESULT, Chat
+from engine.text.dialect import Chat
 from engine.text.literals import literal_pattern
 from engine.text.replies import CALL_FORMATS, THINKING
+from engine.text.replies.history import RESULT
 from engine.text.replies.pieces import Json
 from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer

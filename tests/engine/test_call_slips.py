@@ -50,6 +50,11 @@ def read(calls, text, **changes):
         ("Write <tool_call> first.", None),
         (qwen(A + A.replace("x", "y")), [Half]),
         (qwen(f"{A}and\n{B}"), [Half]),
+        (qwen(f"<parameter=a>\nx\n{A}"), [Half]),
+        (f"<tool_call>\n<function=f>\n<parameter=a>\nx\n</tool_call>\n{qwen(A)}", [Half]),
+        (f"<tool_call>\n<function=f>\n<parameter=a>\nx\n</tool_call>\n{qwen(B)}", [Half]),
+        (f"<tool_call>\n<function=f>\n<parameter=a>\nx\n</tool_call>\n{qwen('')}", [Half]),
+        (f"<tool_call>\n<function=f>\n{A}{qwen(A.replace('=a', '=z'))}", [Half]),
         (f"<tool_call>\n<function=f>\n{A}", [Half]),
         (f"<tool_call>\n<function=f>\n</function>\n{A}</tool_call>", [Half]),
     ],
@@ -66,10 +71,23 @@ def test_qwens_xml(text, pieces):
         "<function>\n  <parameter>x</parameter>\n</function>\n<function/>",
         "x\n</function>\n</tool_call>\ny",
         "\nx\n",
+        f"For example:\n{qwen(A + B)}\nThe end.",
+        "As in <tool_call><function=g><parameter=z>1</parameter></function></tool_call>.",
+        "<function=g> and <parameter=z> are its tags.",
     ],
 )
 def test_tags_inside_a_closed_value_are_its_text(value):
     assert read(qwen_xml.FORMAT, qwen(f"<parameter=a>\n{value}\n</parameter>\n")) == [Call("f", {"a": value})]
+
+
+def test_an_xml_file_with_the_formats_own_tags():
+    value = '<c>\n  <parameter name="k">v</parameter>\n  <parameter name="j">w</parameter>\n</c>'
+    text = f'<invoke name="f">\n<parameter name="a">{value}</parameter>\n<parameter name="b">y</parameter>\n</invoke>'
+    assert read(minimax.FORMAT, text) == [Call("f", {"a": value, "b": "y"})]
+
+
+def test_a_call_that_breaks_before_its_arguments_does_not_pass_for_one_with_none():
+    assert parse(expecting(qwen_xml.FORMAT, tools={"f": F}), "<tool_call>\n<function=f>\n") == [Half("f", "{")]
 
 
 def test_the_limit_does_not_close_a_value():
@@ -87,9 +105,20 @@ def test_a_grammar_ends_an_unclosed_value_where_the_parser_does():
 def test_a_call_without_its_opener_is_held_to_a_strict_schema():
     tool = Tool("f", "", {"properties": {"a": {"enum": ["x"]}}}, strict=True)
     expected = expecting(qwen_xml.FORMAT, tools={"f": tool})
-    for before in ("", "Sure.\n"):
+    for before in ("", " ", "Sure.\n", "Sure.\n  "):
         assert fits(f"{before}{BARE}\n</tool_call>", expected)
         assert not fits(f"{before}{BARE}\n</tool_call>".replace("x", "y"), expected)
+
+
+def test_a_call_without_its_section_is_held_to_a_strict_schema():
+    expected = expecting(kimi.FORMAT, tools={"f": Tool("f", "", {"properties": {"a": {"enum": ["x"]}}}, strict=True)})
+    text = f'{kimi.BEGIN}functions.f:0{kimi.ARGUMENTS}{{"a": "x"}}{kimi.END}{kimi.LAST}'
+    assert fits(text, expected) and not fits(text.replace("x", "y"), expected)
+
+
+def test_a_strict_tool_is_not_called_inside_the_reasoning_where_no_grammar_holds():
+    expected = expecting(qwen_xml.FORMAT, tools={"f": Tool("f", "", {}, strict=True)}, start=State.REASONING)
+    assert parse_however_cut(expected, f"Hm.\n{qwen(A)}\n</think>") == [Reasoning(f"Hm.\n{qwen(A)}")]
 
 
 def in_hermes(arguments):
@@ -105,6 +134,13 @@ def in_hermes(arguments):
             "<tool_call>f\n<arg_key>a</arg_key>\n<arg_value>x\n<arg_key>b</arg_key>\n<arg_value>y</arg_value></tool_call>",
             [XY],
         ),
+        (
+            glm.FORMAT,
+            "<tool_call>f<arg_key>a</arg_key><arg_value>x</arg_value>"
+            "<tool_call>g<arg_key>z</arg_key><arg_value>y</arg_value></tool_call>",
+            [Half],
+        ),
+        (hermes.FORMAT, in_hermes("null}"), [Call("f", {})]),
         (minimax.FORMAT, '<invoke name="f">\n<parameter name="a">x\n<parameter name="b">y\n</invoke>', [XY]),
         (hermes.FORMAT, in_hermes('{"a": "x"}'), [X]),
         (hermes.FORMAT, in_hermes('{"a": "x"}}}'), [X]),

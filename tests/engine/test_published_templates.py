@@ -87,6 +87,23 @@ def test_what_a_template_writes_is_read_back(name):
     assert repr(pieces) == repr([Reasoning("First edit.")] * thinks + written[: 1 if one_a_turn else 2])
 
 
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_history_that_was_trimmed_or_interrupted_is_rendered_with_its_results(name):
+    system, user, called, first, second = MESSAGES
+    answer, lost = {"role": "assistant", "content": "Hi"}, first | {"content": "Stray.", "tool_call_id": "gone"}
+    with published(name) as (dialect, _):
+        for messages in (
+            [lost],
+            [system, user, answer, lost, user],
+            [user, called, first, second, lost],
+            [user, called, user, lost],
+            [user, called, user],
+            [user, called, first, second, user, answer, user],
+        ):
+            prompt, _ = dialect.write(Chat(messages, tuple(TOOLS.values())))
+            assert all(each["content"] in prompt for each in messages if each["role"] == "tool")
+
+
 @pytest.mark.parametrize("name", IGNORE_TOOLS)
 def test_a_template_that_ignores_tools_is_told_of_them_and_every_turn_of_calls_is_read_back(name):
     with published(name) as (dialect, _):

@@ -28,7 +28,8 @@ from engine.text.replies import (
     qwen_xml,
 )
 from engine.text.replies.constraint import reply_grammar
-from engine.text.replies.format import THINK, Tool, one_call_a_turn
+from engine.text.replies.format import THINK, Tool
+from engine.text.replies.history import one_call_a_turn
 from engine.text.replies.parser import Expected, State
 from engine.text.replies.pieces import Arguments, Call, CallStart, Reasoning, Text
 from engine.text.replies.source import Source

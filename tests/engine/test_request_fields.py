@@ -105,6 +105,14 @@ def test_an_unknown_field_is_named_at_any_depth(path, fields, place):
     assert f"'{place}.odd'" in warning
 
 
+@pytest.mark.parametrize("key", ["thinking", "reasoning"])
+@pytest.mark.parametrize("value", [{"type": "enabled"}, [{"text": "Hm."}], True])
+def test_reasoning_that_is_not_text_is_named_and_left_out(key, value):
+    query = query_of(CHAT, messages=said(**{key: value}))
+    assert query.prompt.messages == said()
+    assert [f"'messages[0].{key}'" in warning for warning in query.warnings] == [True]
+
+
 def test_a_count_names_unknown_fields_too():
     assert "'odd'" in CountBody.parse(json.dumps(LEAST[MESSAGES] | ODD).encode()).warnings()[0]
 

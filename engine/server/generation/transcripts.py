@@ -20,7 +20,8 @@ from engine.scheduler.sampler import Logprobs
 from engine.server.generation.prompts import Prepared
 from engine.text.dialect import Chat
 from engine.text.replies import markers_of, parser_for
-from engine.text.replies.format import Thinking, in_call_order
+from engine.text.replies.format import Thinking
+from engine.text.replies.history import in_call_order
 from engine.text.replies.parser import State
 from engine.text.replies.pieces import Broken, Call, Json, Piece, Reasoning, Text
 from engine.text.tokenizer import Tokenizer

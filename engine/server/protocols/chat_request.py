@@ -34,6 +34,7 @@ from engine.text.efforts import Effort
 from engine.text.replies.pieces import Json
 
 _OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "self"}
+_REASONING = "reasoning_content", "reasoning", "thinking"
 
 
 class Called(EarlierCall):
@@ -61,9 +62,7 @@ class Message(Turn):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content | None = None
-    reasoning_content: str | None = Field(
-        default=None, validation_alias=AliasChoices("reasoning_content", "reasoning", "thinking")
-    )
+    reasoning_content: str | None = Field(default=None, validation_alias=AliasChoices(*_REASONING))
     refusal: str = ""
     name: str | None = Field(default=None, validation_alias=AliasChoices("name", "tool_name"))
     prefix: bool = Field(default=False, validation_alias=AliasChoices("prefix", "partial"))  # the reply continues it
@@ -72,8 +71,12 @@ class Message(Turn):
 
     @model_validator(mode="before")
     @classmethod
-    def _mark_media(cls, message: object) -> object:
-        if not isinstance(message, dict) or not (kinds := [kind for kind in cls.media if message.get(kind)]):
+    def _keep_text(cls, message: object) -> object:
+        """Reasoning that is not text is left out, and media become placeholders. Both get a warning."""
+        if not isinstance(message, dict):
+            return message
+        message = {key: each for key, each in message.items() if key not in _REASONING or isinstance(each, str)}
+        if not (kinds := [kind for kind in cls.media if message.get(kind)]):
             return message
         content = message.get("content") or []
         texts = [show(content).text] if content else []

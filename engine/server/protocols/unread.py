@@ -63,10 +63,10 @@ def _unread(read: Fields, data: Mapping[str, Any], place: str) -> Iterator[_Unre
             name, has_others = names[key]
             if isinstance(read, EarlierCall) and name == "arguments" and read.arguments is None:
                 yield _Unread(place, key, _BROKEN)
-            elif isinstance(value, dict | list):
-                yield from _within(getattr(read, name), value, place + key)
             elif has_others and getattr(read, name) != value:
                 yield _Unread(place, key)
+            else:
+                yield from _within(getattr(read, name), value, place + key)
         elif key in read.media:
             if value:
                 yield _Unread(place + key, key, _UNSEEN)

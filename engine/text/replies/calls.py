@@ -62,6 +62,8 @@ class Calls:
         source.settle()
 
     def abandon(self) -> None:
+        if not self._parts:  # clients take empty arguments for {}, and would run the call
+            self.write("{")
         self.flush()
         self._emit(Broken())
 

@@ -79,6 +79,8 @@ def _calls(lark: Lark, calls: CallFormat, tools: Sequence[Tool], *, after_text: 
     opening = f"{trigger} {lark.literal(before.removeprefix(calls.triggers[0]))}"
     if after_text and calls.bare:
         opening = lark.either([opening, lark.until_line(calls.bare)])
+    if after_text and calls.section:  # the parser takes a call without its section's marker too
+        opening = lark.either([opening, lark.until(calls.opener)])
     call = lark.either(_call(lark, calls, tool) for tool in tools)
     more = f"({lark.literal(between)} {call})*" if parallel and between else ""
     return f"{opening} {call} {more} {lark.literal(after)}"

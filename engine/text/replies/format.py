@@ -1,6 +1,5 @@
 """What describes a format, and the parts that several formats share."""
 
-import itertools
 import json
 import secrets
 from collections.abc import Callable, Mapping, Sequence
@@ -97,48 +96,3 @@ def json_call(name: str, arguments: object) -> Call:
 def object_rule(lark: Lark, tool: Tool) -> str:
     head = lark.literal(f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "arguments": ')
     return f"{head} {json_arguments(lark, tool.parameters)} {lark.literal('}')}"
-
-
-def exchanges_of(messages: list[Json]) -> list[tuple[Json, list[Json]]]:
-    """Each message, with the results that follow it in the order of its calls."""
-    exchanges: list[tuple[Json, list[Json]]] = []
-    for message in messages:
-        if message["role"] == "tool" and exchanges:
-            exchanges[-1][1].append(message)
-        else:
-            exchanges.append((message, []))
-    for message, results in exchanges:
-        places = {call["id"]: place for place, call in enumerate(message.get("tool_calls", ()))}
-        results.sort(key=lambda result: places.get(result.get("tool_call_id"), len(places)))
-    return exchanges
-
-
-def in_call_order(messages: list[Json]) -> list[Json]:
-    """Clients send results as they finish, and most templates print no id, so only its place says whose one is."""
-    return [each for message, results in exchanges_of(messages) for each in (message, *results)]
-
-
-def one_call_a_turn(messages: list[Json]) -> list[Json]:
-    """For templates that take one call in a turn: each call is followed by its own result."""
-    turns: list[Json] = []
-    for message, results in exchanges_of(messages):
-        calls = message.get("tool_calls", [])
-        further = ({"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:])
-        said = [message | {"tool_calls": calls[:1]}, *further] if calls else [message]
-        turns += filter(None, itertools.chain(*itertools.zip_longest(said, results)))
-    return turns
-
-
-def rename_calls(messages: list[Json], new_id: Callable[[str, int], str]) -> list[Json]:
-    """Gives each call, and its result, an id made of its tool's name and the count of calls before it."""
-    renamed: dict[str, str] = {}
-    turns, counter = [], itertools.count()
-    for message in messages:
-        if calls := message.get("tool_calls"):
-            ours = [call | {"id": new_id(call["function"]["name"], next(counter))} for call in calls]
-            renamed |= {old["id"]: new["id"] for old, new in zip(calls, ours, strict=True)}
-            message = message | {"tool_calls": ours}
-        elif message.get("tool_call_id") in renamed:
-            message = message | {"tool_call_id": renamed[message["tool_call_id"]]}
-        turns.append(message)
-    return turns

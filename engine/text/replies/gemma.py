@@ -8,7 +8,8 @@ import json
 import re
 
 from engine.text.replies.calls import Calls
-from engine.text.replies.format import DISGUISE, CallFormat, Thinking, Tool, exchanges_of
+from engine.text.replies.format import DISGUISE, CallFormat, Thinking, Tool
+from engine.text.replies.history import exchanges_of, without_orphans
 from engine.text.replies.json_calls import read_last_arguments
 from engine.text.replies.json_values import BARE_KEY
 from engine.text.replies.lark import Lark
@@ -79,7 +80,7 @@ def _history(messages: list[Json]) -> list[Json]:
     turns = []
     for message, results in exchanges_of(messages):
         if not (names := {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}):
-            turns += [message, *results]
+            turns += without_orphans([message, *results])
             continue
         responses = [
             {"name": names.get(each.get("tool_call_id"), "unknown"), "response": each["content"]} for each in results

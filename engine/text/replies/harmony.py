@@ -8,7 +8,8 @@ import re
 from collections.abc import Callable, Collection
 
 from engine.text.replies.calls import Calls
-from engine.text.replies.format import CallFormat, Thinking, Tool, one_call_a_turn
+from engine.text.replies.format import CallFormat, Thinking, Tool
+from engine.text.replies.history import one_call_a_turn
 from engine.text.replies.json_calls import read_last_arguments
 from engine.text.replies.lark import Lark
 from engine.text.replies.parser import Expected, Parser, State

@@ -70,8 +70,11 @@ def _object(source: Source, calls: Calls, key: str) -> Reading[None]:
 
 
 def _arguments(source: Source, write: Sink, quote: str = "") -> Reading[None]:
-    """Some models quote them a second time, as OpenAI's API does."""
+    """Some models quote them a second time, as OpenAI's API does, or write null for none."""
     yield from source.space()
+    if (yield from source.take("null")):
+        write("{")
+        return None
     if (yield from source.char()) != '"':
         return (yield from JsonReader(source, quote).members(write))
     inner = Source(())

@@ -3,7 +3,8 @@
 import re
 
 from engine.text.replies.calls import Calls
-from engine.text.replies.format import CallFormat, Tool, rename_calls
+from engine.text.replies.format import CallFormat, Tool
+from engine.text.replies.history import rename_calls
 from engine.text.replies.json_calls import read_last_arguments
 from engine.text.replies.lark import Lark
 from engine.text.replies.source import Reading, Source

@@ -54,8 +54,8 @@ class Lark:
         return f"{head} {self.literal(''.join(rest))}"
 
     def until_line(self, marker: str) -> str:
-        """Any text, and then the first line that begins with the marker."""
-        return self._rule(f"[lazy]: /(?s:.*\\n)?/ {self.literal(marker)}")
+        """Any text, and then the first line that begins with the marker, indented or not."""
+        return self._rule(f"[lazy]: /(?s:.*\\n)?\\s*/ {self.literal(marker)}")
 
     def text_without(self, markers: Iterable[str]) -> str:
         spelled = " | ".join(self.literal(marker) for marker in markers if not self.is_control(marker))

@@ -2,7 +2,8 @@
 
 import json
 
-from engine.text.replies.format import CallFormat, Tool, one_call_a_turn
+from engine.text.replies.format import CallFormat, Tool
+from engine.text.replies.history import one_call_a_turn
 from engine.text.replies.json_calls import read_named_object
 from engine.text.replies.lark import Lark
 from engine.text.replies.values import json_arguments

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from engine.text.replies.calls import Calls
-from engine.text.replies.format import CallFormat, Thinking, object_rule, rename_calls
+from engine.text.replies.format import CallFormat, Thinking, object_rule
+from engine.text.replies.history import rename_calls
 from engine.text.replies.json_calls import read_last_arguments, read_objects
 from engine.text.replies.source import Reading, Source
 from engine.text.replies.values import json_arguments

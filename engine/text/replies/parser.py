@@ -34,6 +34,13 @@ class Expected:
     may_think: bool = True  # False where the prompt has already closed the reasoning
     allowed: tuple[str, ...] | None = None  # where given, only the tools of these names may be called
 
+    def in_reasoning(self) -> "Expected":
+        """For calls inside the reasoning. No grammar holds there, so a strict tool cannot be called."""
+        allowed = self.allowed
+        if strict := {name for name, tool in self.tools.items() if tool.strict}:
+            allowed = tuple(name for name in (self.tools if allowed is None else allowed) if name not in strict)
+        return replace(self, start=State.TEXT, parallel=True, allowed=allowed)
+
 
 @dataclass
 class _Draft:
@@ -128,7 +135,7 @@ class Parser:
             self._enter(State.TEXT)
         elif state is State.REASONING and calls and not self._draft and self._may_draft(calls, marker):
             pieces: list[Piece] = []
-            parser = Parser(replace(self._expected, start=State.TEXT, parallel=True), (), pieces.append)
+            parser = Parser(self._expected.in_reasoning(), (), pieces.append)
             parser._trimming = True
             self._draft = _Draft(parser, pieces, [*self._space])
             self._space, self._trimming = [], False

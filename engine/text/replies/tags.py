@@ -57,7 +57,7 @@ class _Arguments:
         self._tags, self._source, self._calls = tags, source, calls
         self._objects = known_shapes(calls.schema, calls.schema)
         self._written: dict[str, list[str]] = {}
-        self._closes_later = False  # the value under way has been seen to have a closer
+        self._closes_later = False  # the value under way has a closer further on, or may have had one but for the cut
 
     def read(self) -> Reading[None]:
         tags, source = self._tags, self._source
@@ -125,44 +125,51 @@ class _Arguments:
     def _text(self, sink: Sink) -> Reading[None]:
         """A value's text and its closer, which the model may have left out."""
         tags, source = self._tags, self._source
-        closer = tags.value[1]
-        stops = (
-            tags.gap + closer,
-            closer,
-            *(line + tag for tag in (tags.key[0], tags.end) for line in {tags.line, "\n"}),
-        )
-        has_closer = self._closes_later = False
+        key_opener, closer, call_opener = tags.key[0], tags.value[1], tags.name[0] or tags.outer[0]
+        on_lines = (line + tag for tag in (key_opener, tags.end, call_opener) for line in {tags.line, "\n"})
+        stops = (tags.gap + closer, closer, key_opener, *on_lines)
+        has_closer = has_opener = has_call = self._closes_later = False
+        depth = 0  # of the keys that the text itself has opened
         while found := (yield from source.until(stops, sink)):
-            mark = source.mark()
-            source.skip(found)
-            is_closer = found.endswith(closer)
-            ends = yield from (self._is_closed(found) if is_closer else self._is_unclosed(found))
+            mark, tag, ends = source.mark(), source.skip(found).removeprefix("\n"), False
+            if tag == closer:  # inside a call that the text holds, it closes that call's argument
+                ends = not (depth and has_call) and (yield from self._is_closed(found, is_nested=depth > 0))
+                depth, has_closer, self._closes_later = max(depth - 1, 0), True, False
+            elif tag == key_opener:
+                key = yield from self._key()
+                begins_line = found.startswith(tags.line)
+                has_call |= begins_line and (has_opener or key in self._written)
+                ends = begins_line and not has_call and self._is_awaited(key)
+                depth += bool(key)
+            elif tag == tags.end:
+                ends = (yield from self._ends_call()) and (yield from self._never_closes())
+            else:
+                has_opener = True
             source.rewind(mark)
-            if ends and has_closer and not is_closer:
+            if ends and tag != closer and (has_closer or has_opener or has_call):
                 raise ValueError("the value may end in two places")
             if ends:
-                source.skip(found if is_closer else "")
+                source.skip(found if tag == closer else "")
                 return
-            has_closer |= is_closer
-            self._closes_later &= not is_closer
             sink(source.skip(found))
         raise ValueError("a value is not closed")
 
-    def _is_closed(self, closer: str) -> Reading[bool]:
+    def _is_closed(self, closer: str, *, is_nested: bool) -> Reading[bool]:
+        """`is_nested` says that the closer may belong to a tag of the text's own, as in an XML file."""
         tags, source = self._tags, self._source
         space = yield from source.space()
         follower = yield from source.take(tags.key[0], tags.end, tags.outer[1])
+        if follower == tags.key[0] and is_nested and any(each.properties for each in self._objects):
+            return self._is_awaited((yield from self._key()))
         if follower != tags.end or not tags.name[0]:
             return bool(follower)
         # XML files hold these two tags too, but hardly ever on lines of their own and without an indent.
-        is_laid_out = closer == tags.gap + tags.value[1] and space == "\n"
-        return (yield from self._ends_call()) or (is_laid_out and (yield from self._never_closes()))
+        if closer == tags.gap + tags.value[1] and space == "\n":
+            return (yield from self._ends_call()) or (yield from self._never_closes())
+        return not is_nested and (yield from self._ends_call())
 
-    def _is_unclosed(self, tag: str) -> Reading[bool]:
-        if tag.endswith(self._tags.key[0]):
-            key = yield from self._key()
-            return key not in self._written and any(key in each.properties for each in self._objects)
-        return (yield from self._ends_call()) and (yield from self._never_closes())
+    def _is_awaited(self, key: str) -> bool:
+        return key not in self._written and any(key in each.properties for each in self._objects)
 
     def _ends_call(self) -> Reading[bool]:
         """Whether what comes next can follow a call's last tag."""
@@ -177,8 +184,8 @@ class _Arguments:
         if self._closes_later:
             return False
         found = yield from self._source.until((tags.value[1], tags.outer[0], tags.name[0]))
-        self._closes_later = found == tags.value[1]
-        return not self._closes_later and bool(found or not self._source.is_cut)
+        self._closes_later = found == tags.value[1] or (not found and self._source.is_cut)
+        return not self._closes_later
 
 
 class _BareValue:
