@@ -98,8 +98,21 @@ class Home:
     def download_folder(self, name: str) -> Path:
         return self.path / "downloads" / _stem(name)
 
-    def require_writable(self) -> None:
+    def restore(self) -> None:
+        """Makes what workers need and is not there, and requires that it can be written."""
         require_writable(self.path, self.store_file, self.cores_file, *(self.path / folder for folder in FOLDERS))
+        # Running workers have the cores' file open, so only that very file can take its place: it has a second name.
+        second_name = self.path / ".cores"
+        with contextlib.suppress(OSError):
+            self.cores_file.hardlink_to(second_name)
+        try:
+            for folder in FOLDERS:
+                (self.path / folder).mkdir(mode=0o700, exist_ok=True)
+            self.cores_file.touch(mode=0o600)
+        except OSError as error:
+            raise DiskFault.of(f"write to the data folder {self.path}", error) from error
+        with contextlib.suppress(OSError):
+            second_name.hardlink_to(self.cores_file)
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
@@ -110,12 +123,9 @@ class Home:
                 # People delete a lock file that looks stale, and only a file's lock reaches the other hosts of an NFS.
                 self._lock(stack, self.path, os.O_DIRECTORY)
                 self._lock(stack, self.path / "daemon.lock", os.O_WRONLY | os.O_CREAT)
-                for folder in FOLDERS:
-                    (self.path / folder).mkdir(mode=0o700, exist_ok=True)
-                self.require_writable()
-                self.cores_file.touch(mode=0o600)
             except OSError as error:
                 raise DiskFault.of(f"write to the data folder {self.path}", error) from error
+            self.restore()
             self._withdraw_address()  # of a daemon that was killed
             stack.callback(self._withdraw_address)
             yield

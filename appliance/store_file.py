@@ -9,6 +9,7 @@ from collections.abc import Iterator, Set
 from pathlib import Path
 
 from appliance.disk import FULL, DiskFault, require_writable
+from appliance.errors import Unavailable
 from appliance.migrations import MIGRATIONS
 from engine.errors import MoeboxError
 from engine.units import MIB
@@ -99,7 +100,11 @@ def explained(file: Path, deed: str | None = None) -> Iterator[None]:
     except OSError as error:
         raise DiskFault.of(deed, error) from error
     except sqlite3.DatabaseError as error:
-        match getattr(error, "sqlite_errorcode", 0) & 0xFF:
+        code = getattr(error, "sqlite_errorcode", 0)
+        if code == sqlite3.SQLITE_READONLY_DBMOVED or (code == sqlite3.SQLITE_IOERR_FSTAT and not file.exists()):
+            cause = f"the store {file} was replaced, moved or deleted while the daemon had it open"
+            raise Unavailable(cause, "restart the daemon, which then uses the file that is there") from error
+        match code & 0xFF:
             case sqlite3.SQLITE_FULL:
                 raise DiskFault(f"cannot {deed} (its disk is full)", FULL) from error
             case sqlite3.SQLITE_BUSY:

@@ -47,8 +47,8 @@ def plan_here(path: Path, settings: Settings, *, outputs: int = 0) -> tuple[Mode
     """Plans a model for this machine, and prints the plan's warnings. One that does not fit is an error."""
     reserved = _RESERVATIONS.enter_context(reserve(Home.from_environment(), path, settings, None, outputs=outputs))
     plan = reserved.plan
-    if reserved.promise:
-        reserved.promise.mark_taken()  # the caller loads it at once
+    if reserved.reservation:
+        reserved.reservation.mark_taken()  # the caller loads it at once
     warn(*plan.warnings)
     plan.require_fit()
     return reserved.model, reserved.graph, plan

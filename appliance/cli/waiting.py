@@ -26,5 +26,5 @@ def wait_until_ready(client: Client, route: str) -> None:
     model = wait(client, route, ("loading", "stopping"))
     if model["state"] != "ready":
         raise MoeboxError(f"{model['name']} was stopped before it was ready", "start it again")
-    warn(*model["plan"]["warnings"], *model["degraded"])
+    warn(*(model["plan"] or {}).get("warnings", ()), *model["degraded"])  # an outdated worker's may be unreadable
     print(f"{model['name']} is ready at {client.base_url}/v1.")

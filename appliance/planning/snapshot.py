@@ -14,8 +14,8 @@ from appliance.hardware.probe import measured, recalled
 from appliance.hardware.profiles import choose_profile
 from appliance.home import Home
 from appliance.outage import Outage
-from appliance.planning.promises import Ledger, Promise, Promises
-from appliance.planning.sharing import Shares, Subject, Supply, divide
+from appliance.planning.reservations import Reservation, ReservationFolder, Reservations
+from appliance.planning.sharing import FreeMemory, PlanInput, Shares, divide
 from appliance.store import StoredModel
 from engine.errors import MoeboxError
 from engine.families import build_graph
@@ -26,16 +26,17 @@ from engine.planner.machine import Machine, Profile
 from engine.planner.plan import Plan
 from engine.planner.planner import Promised, plan_model
 from engine.planner.threads import choose_threads
+from engine.server.spec import PlanSummary
 from engine.settings import Settings
 from engine.units import MIB
 
 
 @dataclass(frozen=True)
-class Reserved:
+class PlannedModel:
     model: ModelFile
     graph: Graph
     plan: Plan
-    promise: Promise | None  # None if the plan does not fit, or the data folder cannot be written
+    reservation: Reservation | None  # None if the plan does not fit, or the data folder cannot be written
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,11 @@ class Snapshot:
     home: Home
     machine: Machine
     profile: Profile
-    ledger: Ledger
+    reservations: Reservations
 
     def plan(
         self,
-        subject: Subject,
+        wanted: PlanInput,
         *,
         without: Collection[str] = (),
         shares: Shares = (),
@@ -57,27 +58,27 @@ class Snapshot:
         outputs: int = 0,
     ) -> Plan:
         """With the workers of these names gone, as its own is, and with the other models' shares left to them."""
-        machine, settings, gone = self.machine, subject.settings, {*without}
-        if subject.name:
+        machine, settings, gone = self.machine, wanted.settings, {*without}
+        if wanted.name:
             require_cards(machine, self.home, settings.gpus)
-            gone.add(subject.name)
-        promised = self.ledger.against(subject.file, gone, [each for each in shares if each.name != subject.name])
+            gone.add(wanted.name)
+        promised = self.reservations.against(wanted.file, gone, [each for each in shares if each.name != wanted.name])
         plan = plan_model(
-            subject.graph, machine, self.profile, settings, promised=promised, quants=quants, outputs=outputs
+            wanted.graph, machine, self.profile, settings, promised=promised, quants=quants, outputs=outputs
         )
         unseen = card_warnings(machine, self.home) if settings.gpus in (None, "all") else ()
         return plan.model_copy(update={"warnings": (*unseen, *plan.warnings)})
 
-    def alone(self, subject: Subject, shares: Shares = ()) -> Plan:
-        return self.plan(subject, without=self.ledger.names, shares=shares)
+    def alone(self, wanted: PlanInput, shares: Shares = ()) -> Plan:
+        return self.plan(wanted, without=self.reservations.names, shares=shares)
 
-    def divide(self, subjects: Sequence[Subject]) -> Shares:
+    def divide(self, inputs: Sequence[PlanInput]) -> Shares:
         """A model whose settings the planner refuses gets no share."""
-        machine, held, sound = self.machine, self.ledger.against(Path(), self.ledger.names), []
-        for subject in subjects:
+        machine, held, sound = self.machine, self.reservations.against(Path(), self.reservations.names), []
+        for wanted in inputs:
             try:
-                self.alone(subject)
-                sound.append(subject)
+                self.alone(wanted)
+                sound.append(wanted)
             except Outage:
                 raise
             except MoeboxError:
@@ -87,7 +88,7 @@ class Snapshot:
             host = min(host, machine.limits.memory_mib * MIB - max(0, held.host))
         cards = (gpu for gpu in machine.gpus if gpu.free_mib is not None)
         gpus = {gpu.uuid: (gpu.free_mib or 0) * MIB - held.gpus.get(gpu.uuid, 0) for gpu in cards}
-        return divide(sound, Supply(host, gpus), self.alone)
+        return divide(sound, FreeMemory(host, gpus), self.alone)
 
 
 def survey(host: Detect | None) -> Machine:
@@ -95,15 +96,15 @@ def survey(host: Detect | None) -> Machine:
     return (host or detect_machine)()
 
 
-def look(home: Home, host: Detect | None, *, probe: bool = False) -> Snapshot:
-    """The first look with `probe` measures the machine."""
+def take_snapshot(home: Home, host: Detect | None, *, probe: bool = False) -> Snapshot:
+    """The first call with `probe` measures the machine."""
     machine = with_benchmarks(_probed(home, host) if probe else recalled(survey(host), home), home)
-    return Snapshot(home, machine, choose_profile(machine, home), Promises(home.promises).read())
+    return Snapshot(home, machine, choose_profile(machine, home), ReservationFolder(home.promises).read())
 
 
-def subject_of(model: StoredModel) -> Subject:
+def plan_input(model: StoredModel) -> PlanInput:
     stamps = tuple(map(_stamp, named_shards(model.path)))
-    return Subject(model.name, *_opened(model.path, stamps), model.settings)
+    return PlanInput(model.name, *_opened(model.path, stamps), model.settings)
 
 
 def preview(
@@ -116,14 +117,14 @@ def preview(
     host: Detect | None = None,
 ) -> Plan:
     """The plan that a model would get now. `name` is its name in the library. The first call probes the machine."""
-    subject = Subject(name, model.paths[0], build_graph(model), settings)
-    return look(home, host, probe=True).plan(subject, quants=quants)
+    wanted = PlanInput(name, model.paths[0], build_graph(model), settings)
+    return take_snapshot(home, host, probe=True).plan(wanted, quants=quants)
 
 
 def vacant(home: Home, *, probe: bool, host: Detect | None = None) -> tuple[Machine, Profile, Promised]:
     """What a plan would be made from if no other model were running."""
-    snapshot = look(home, host, probe=probe)
-    return snapshot.machine, snapshot.profile, snapshot.ledger.given_up()
+    snapshot = take_snapshot(home, host, probe=probe)
+    return snapshot.machine, snapshot.profile, snapshot.reservations.given_up()
 
 
 @contextlib.contextmanager
@@ -136,31 +137,31 @@ def reserve(
     outputs: int = 0,
     host: Detect | None = None,
     shares: Shares = (),
-) -> Iterator[Reserved]:
+) -> Iterator[PlannedModel]:
     """Plans a model that is about to load, and keeps other plans off its memory until the block ends."""
     model = open_model(path)
-    graph, promises, promise = build_graph(model), Promises(home.promises), None
-    with promises.turn():
-        snapshot = look(home, host)
-        plan = snapshot.plan(Subject(name, model.paths[0], graph, settings), shares=shares, outputs=outputs)
+    graph, folder, reservation = build_graph(model), ReservationFolder(home.promises), None
+    with folder.locked():
+        snapshot = take_snapshot(home, host)
+        plan = snapshot.plan(PlanInput(name, model.paths[0], graph, settings), shares=shares, outputs=outputs)
         if name and plan.gpus:
             remember_cards(snapshot.machine, home)
         with contextlib.suppress(OSError):
-            promise = promises.make(name, model.paths[0], plan) if plan.fits else None
+            reservation = folder.make(name, model.paths[0], plan) if plan.fits else None
             cores = choose_threads(snapshot.machine, None).best
             os.truncate(home.cores_file, cores)  # a byte for each, to take turns by
     try:
-        yield Reserved(model, graph, plan, promise)
+        yield PlannedModel(model, graph, plan, reservation)
     finally:
-        if promise:
-            promise.release()
+        if reservation:
+            reservation.close()
 
 
-def renew(home: Home, path: Path, name: str, plan: Plan) -> Promise | None:
-    """The promise of a worker that has outlived the daemon which made it."""
-    promises = Promises(home.promises)
-    with promises.turn(), contextlib.suppress(OSError):
-        return promises.make(name, path, plan)
+def renew(home: Home, path: Path, name: str, plan: Plan | PlanSummary) -> Reservation | None:
+    """The reservation of a worker that has outlived the daemon which made it."""
+    folder = ReservationFolder(home.promises)
+    with folder.locked(), contextlib.suppress(OSError):
+        return folder.make(name, path, plan)
     return None
 
 

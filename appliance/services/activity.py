@@ -60,11 +60,11 @@ class ActivityService:
 
     def current(self) -> dict[str, Activity]:
         """The counters of each model that is ready."""
-        reports = {name: self._supervisor.report(name) for name in self._supervisor.names()}
+        reports = {name: self._supervisor.report(name) for name in self._supervisor.restarts()}
         return {name: report.activity for name, report in reports.items() if report and report.activity}
 
     def restarts(self) -> dict[str, int]:
-        return {name: self._supervisor.restarts(name) for name in self._supervisor.names()}
+        return self._supervisor.restarts()
 
     def history(self, name: str, since: float = 0) -> list[Sample]:
         """Oldest first. There are none from while the model was not ready."""

@@ -49,6 +49,8 @@ class BenchmarkService:
         """Starts a job, or joins the one that is measuring this model. The model must be ready."""
         model = find(self._store, name)
         status = self._supervisor.status(model.name)
+        if status.state == "ready" and not status.plan:
+            raise Conflict(f"the worker of {model.name} is outdated", f"run `moebox restart {model.name}`")
         if status.state != "ready" or not status.plan:
             raise Conflict(f"{model.name} is not ready, but {status.state}", "start it, and wait until it is ready")
         with self._lock:

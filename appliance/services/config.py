@@ -7,14 +7,13 @@ import time
 from pydantic import Field
 
 from appliance.config.applied import Applied
-from appliance.config.changes import Changes, as_declared, compare
+from appliance.config.changes import Changes, CurrentState, as_declared, compare
 from appliance.config.declaration import Declaration, DeclaredModel, Launch
 from appliance.config.export import export
-from appliance.config.present import Present
 from appliance.errors import NotFound
 from appliance.library.library import Library
 from appliance.library.refs import parse_ref
-from appliance.planning.snapshot import subject_of
+from appliance.planning.snapshot import plan_input
 from appliance.services.applier import Applier
 from appliance.services.ticker import Ticker
 from appliance.store import Store
@@ -60,31 +59,31 @@ class ConfigService:
 
     def export(self) -> str:
         with self._lock:
-            return export(self._applier.present())
+            return export(self._applier.current_state())
 
     def _apply(self, declaration: Declaration, *, is_trial: bool) -> Outcome:
         with self._lock:
-            present = self._applier.present()
-            changes = compare(declaration, present)
+            current = self._applier.current_state()
+            changes = compare(declaration, current)
             for model in changes.models:
                 if model.should_run and declaration.model(model.name):
                     with declaration.at("model", model.name):
-                        self._supervisor.alone(subject_of(model)).require_fit()  # what runs now may be about to stop
+                        self._supervisor.alone(plan_input(model)).require_fit()  # what runs now may be about to stop
             reloads = [f"reload {name}, whose share changes" for name in self._supervisor.reloaded_by(changes.models)]
             if not is_trial:
                 self._applier.write(declaration, changes)
-                self._put_in_motion(declaration, changes, present)
+                self._put_in_motion(declaration, changes, current)
         warnings = [
             f"the daemon's {name} stays {now}, until it is started again with this file"
-            for name, now in present.launch
+            for name, now in current.launch
             if getattr(declaration.launch, name) not in (None, now, getattr(ANY, name))
         ]
         return Outcome(changes=(*changes.summary, *reloads), warnings=tuple(warnings))
 
-    def _put_in_motion(self, declaration: Declaration, changes: Changes, present: Present) -> None:
+    def _put_in_motion(self, declaration: Declaration, changes: Changes, current: CurrentState) -> None:
         """A model that has unloaded itself stays so, unless the file has changed for it."""
         for model in changes.models:
-            if not model.should_run and (was := present.models.get(model.name)) and was.should_run:
+            if not model.should_run and (was := current.models.get(model.name)) and was.should_run:
                 self._supervisor.dismiss(model.name)
         self._supervisor.reconcile()
         self._pulls.clear()
@@ -95,7 +94,7 @@ class ConfigService:
                 self._supervisor.reconcile(retry=declared.name)
 
     def _pull(self, model: DeclaredModel) -> None:
-        self._pulls[model.name] = self._library.pull(parse_ref(model.source), model.name).id, time.monotonic()
+        self._pulls[model.name] = self._library.pulls.pull(parse_ref(model.source), model.name).id, time.monotonic()
 
     def _follow(self) -> None:
         with self._lock:
@@ -113,14 +112,14 @@ class ConfigService:
             self._supervisor.reconcile()
             return True
         if model.name not in self._pulls:  # a pull that an earlier daemon left paused stays so
-            begun = [job for job in self._library.jobs() if job.model == model.name and job.state != "failed"]
+            begun = [job for job in self._library.pulls.jobs() if job.model == model.name and job.state != "failed"]
             if not begun:
                 self._pull(model)
                 return False
             self._pulls[model.name] = begun[-1].id, time.monotonic()
         job_id, since = self._pulls[model.name]
         with contextlib.suppress(NotFound):
-            state = self._library.job(job_id).state
+            state = self._library.pulls.job(job_id).state
             if state != "failed":
                 self._pulls[model.name] = job_id, time.monotonic()
             elif time.monotonic() > since + RETRY_SECONDS:
@@ -128,4 +127,4 @@ class ConfigService:
             return state == "cancelled"
         # A failed job is forgotten when it is cancelled, and also when its pull is begun again by hand.
         del self._pulls[model.name]
-        return all(job.model != model.name for job in self._library.jobs())
+        return all(job.model != model.name for job in self._library.pulls.jobs())

@@ -102,7 +102,7 @@ class ModelService:
 
     def remove(self, name: str) -> None:
         """Stops a model and deletes what Moebox made for it, or discards an unfinished pull of that name. It waits."""
-        discarded = self._library.discard_pull(name)
+        discarded = self._library.pulls.discard(name)
         try:
             model = find(self._store, name)
         except NotFound:
@@ -119,12 +119,12 @@ class ModelService:
         delete_kernel_caches(model.name, self._home)
 
     @contextlib.contextmanager
-    def visit(self, name: str, *, is_admins: bool) -> Iterator[tuple[str, Callable[[], str | None]]]:
+    def request(self, name: str, *, is_admins: bool) -> Iterator[tuple[str, Callable[[], str | None]]]:
         """For the whole of a request. Gives the model's own name, and a call that gives its worker's socket once there
         is one, has it loaded meanwhile, and raises a Conflict if it cannot be, or Unavailable if only not now.
         """
-        with self._supervisor.visit(find(self._store, name).name, is_admins=is_admins) as visit:
-            yield visit.name, partial(self._supervisor.seat, visit)
+        with self._supervisor.request(find(self._store, name).name, is_admins=is_admins) as request:
+            yield request.name, partial(self._supervisor.route, request)
 
     def _view(self, model: StoredModel) -> ModelView:
         return ModelView(

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 
 from appliance.errors import NotFound
-from appliance.planning.snapshot import subject_of
+from appliance.planning.snapshot import plan_input
 from appliance.services.lookup import find
 from appliance.store import Store, StoredModel
 from appliance.views import State
@@ -51,7 +51,7 @@ class OfferService:
         planned, context, lapses = self._contexts.get(model.name, (None, None, -math.inf))
         if planned != model or time.monotonic() > lapses:
             try:
-                plan = self._supervisor.alone(subject_of(model))
+                plan = self._supervisor.alone(plan_input(model))
                 context = plan.context if plan.fits else None
             except MoeboxError:
                 context = None

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pydantic import Field
 
-from appliance.planning.snapshot import subject_of
+from appliance.planning.snapshot import plan_input
 from appliance.services.lookup import find
 from appliance.settings.templates import check_template
 from appliance.store import Store, StoredModel
@@ -71,9 +71,9 @@ class PlanService:
         """Beside the models that are set to run; or if only a request can start it, in their place."""
         if settings.chat_template and settings.chat_template != model.settings.chat_template:
             check_template(settings.chat_template)
-        subject = subject_of(replace(model, settings=settings))
-        plan = self._supervisor.preview(subject)
-        if plan.refusal and (instead := self._supervisor.preview(subject, on_request=True)).fits:
+        wanted = plan_input(replace(model, settings=settings))
+        plan = self._supervisor.preview(wanted)
+        if plan.refusal and (instead := self._supervisor.preview(wanted, on_request=True)).fits:
             if model.policy.on_demand and not model.should_run:
                 return instead.model_copy(update={"warnings": (*instead.warnings, ONLY_ON_REQUEST)})
             cause = f"beside the models that are set to run, {plan.refusal.cause}"
@@ -82,7 +82,7 @@ class PlanService:
         return plan
 
     def _view(self, model: StoredModel, settings: Settings, plan: Plan) -> PlanView:
-        graph, status = subject_of(model).graph, self._supervisor.status(model.name)
+        graph, status = plan_input(model).graph, self._supervisor.status(model.name)
         machine, running = self._supervisor.machine(), status.plan if status.state == "ready" else None
         return PlanView(
             **dict(plan),

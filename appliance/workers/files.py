@@ -11,7 +11,7 @@ from engine.modelfile.stamps import Stamp
 
 def require_files(model: StoredModel, home: Home) -> None:
     """A model waits for a disk that is mounted late, and for a file that is still being copied."""
-    home.require_writable()
+    home.restore()
     try:
         open_model(model.path)
     except MoeboxError as error:

@@ -29,7 +29,8 @@ class ProcessRuntime:
     def __init__(self, folder: Path, module: str = "engine.worker") -> None:
         self._module, self._home = module, Home(folder.parent)
         # A socket's path must be under 108 bytes. This one reaches the folder however deep it lies.
-        self._folder = Path(f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_DIRECTORY)}")
+        self._descriptor = os.open(folder, os.O_DIRECTORY)
+        self._folder = Path(f"/proc/{os.getpid()}/fd/{self._descriptor}")
 
     def survivors(self) -> list[Survivor]:
         for left_by_a_kill in self._folder.iterdir():
@@ -47,6 +48,9 @@ class ProcessRuntime:
             cores=self._home.cores_file,
         )
         try:
+            # The folder may have been deleted, and made again.
+            os.dup2(current := os.open(self._home.sockets, os.O_DIRECTORY), self._descriptor, inheritable=False)
+            os.close(current)
             return ProcessWorker(self._module, spec, own_kernel_cache(model, self._home), log)
         except OSError as error:
             raise MoeboxError(

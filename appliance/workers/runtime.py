@@ -8,6 +8,7 @@ from appliance.hardware.detect import Detect
 from appliance.store import StoredModel
 from appliance.workers.logs import Log
 from engine.planner.plan import Plan
+from engine.server.spec import PlanSummary
 
 # glibc lets each thread keep up to 240 kB of freed blocks. Requests go round all of a worker's 70 or more threads, so
 # it would grow for thousands of them. This can be set only before a process starts.
@@ -44,9 +45,9 @@ class Survivor:
     """A running worker of an earlier daemon's."""
 
     worker: Worker
-    order: str
-    plan: Plan
-    was_called: bool  # a request started it
+    digest: str  # its `config_digest`
+    plan: Plan | PlanSummary
+    was_requested: bool  # a request started it
 
 
 class Runtime(Protocol):
@@ -54,12 +55,12 @@ class Runtime(Protocol):
     host: Detect | None  # None where the daemon's own limits bind its workers too
 
     def survivors(self) -> list[Survivor]:
-        """Asked while no keeper runs. Whatever else an earlier daemon left is removed."""
+        """Asked before any worker is started. Whatever else an earlier daemon left is removed."""
 
     def start(self, model: StoredModel, plan: Plan, log: Log) -> Worker: ...
 
 
-def order_of(model: StoredModel) -> str:
+def config_digest(model: StoredModel) -> str:
     """A digest of all that a worker is started from. It must not change with an upgrade, so unset settings are out."""
     settings = sorted(model.settings.model_dump(exclude_none=True).items())
     return hashlib.sha256(

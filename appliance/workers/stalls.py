@@ -1,8 +1,8 @@
 """Tells a model that is slow from one that stands still."""
 
-from appliance.workers.patience import Patience
+from appliance.workers.timeouts import Timeouts
 from engine.planner.plan import Plan
-from engine.server.spec import WorkerStatus
+from engine.server.spec import PlanSummary, WorkerStatus
 
 # A step deep in a long context, on a machine that has other work, takes many times what the plan predicts.
 SLOWEST_STEP = 30
@@ -13,8 +13,8 @@ def has_moved(report: WorkerStatus, last: WorkerStatus | None) -> bool:
     return not last or _pulse(report) != _pulse(last) or _is_idle(report) or report.awaits_cores
 
 
-def longest_step(plan: Plan, patience: Patience) -> float:
-    return patience.step + SLOWEST_STEP * plan.chunk_size / plan.prefill_tps
+def longest_step(plan: Plan | PlanSummary, timeouts: Timeouts) -> float:
+    return timeouts.step + SLOWEST_STEP * plan.chunk_size / plan.prefill_tps
 
 
 def _pulse(report: WorkerStatus) -> object:

@@ -1,6 +1,7 @@
 """What the daemon tells a worker, and what the worker reports back.
 
-A worker outlives an upgrade of its daemon, so a new field needs a default, and an old one keeps its meaning.
+A worker outlives an upgrade of its daemon, so a new field of its reports needs a default, and an old one keeps its
+meaning. Of its Plan, the next daemon needs only the fields of PlanSummary.
 """
 
 from pathlib import Path
@@ -26,6 +27,30 @@ class WorkerSpec(Frozen):
     plan: Plan
     settings: Settings
     cores: Path | None = None  # the file by which workers take turns
+
+
+class _Allocation(Frozen):
+    device: str
+    purpose: str
+    bytes: int
+
+
+class _Card(Frozen):
+    uuid: str
+    used_mib: int
+
+
+class PlanSummary(Frozen):
+    """Enough of another version's Plan to count its worker's memory, and to tell when it hangs."""
+
+    context: int
+    isa: str
+    chunk_size: int
+    prefill_tps: float
+    residence: str
+    host_mib: int
+    allocations: tuple[_Allocation, ...]
+    gpus: tuple[_Card, ...]
 
 
 class Activity(Frozen):

@@ -121,7 +121,7 @@ def test_a_promise_counts_whole_until_it_is_taken_and_never_against_its_own_mode
     with snapshot.reserve(home, path, settings, "own") as reserved:
         assert fits("own") and not fits("other")  # the other would share the weights, but needs a cache
         machine.append(replace(MACHINE, nodes=(replace(MACHINE.nodes[0], available_mib=19 * 1024),)))
-        reserved.promise.mark_taken()
+        reserved.reservation.mark_taken()
         assert fits("own") and not fits("other")
         (left,) = home.promises.iterdir()
         text = left.read_text()

@@ -4,14 +4,14 @@ import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
 from appliance.cli.lone_server import wait_for_stall
-from appliance.workers.patience import Patience
+from appliance.workers.timeouts import Timeouts
 from engine.server.http.app import create_app
 from engine.server.loading import load_model
 from engine.server.service import Service
 from engine.settings import Settings
 from tests.support.serving import planned
 
-BRISK = Patience(report=0.01, stall=0.05, step=0.05)
+BRISK = Timeouts(report=0.01, stall=0.05, step=0.05)
 
 
 def test_a_load_that_stands_still_is_found(gguf_file):

@@ -178,3 +178,14 @@ def test_a_migration_that_fails_or_cannot_be_backed_up_changes_nothing(tmp_path,
     with pytest.raises(MoeboxError, match="cannot back up"):
         Store(file)
     assert dump(file) == before
+
+
+@pytest.mark.parametrize("deed", ["replaced", "deleted"])
+def test_a_store_that_is_taken_from_under_the_daemon_is_named_as_such(tmp_path, deed):
+    file = tmp_path / "moebox.db"
+    with contextlib.closing(Store(file)) as store:
+        store.add_pull("before", "org/before")
+        shutil.copyfile(file, tmp_path / "backup").replace(file) if deed == "replaced" else file.unlink()
+        with pytest.raises(MoeboxError, match=r"was replaced, moved or deleted .*: restart the daemon") as raised:
+            store.add_pull("after", "org/after")
+    assert "space" not in str(raised.value)

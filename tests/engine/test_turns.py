@@ -46,3 +46,18 @@ def test_busy_workers_never_overlap_and_none_starves(turns, monkeypatch):
 
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(work, "abc", [turns(4), turns(4), turns(1)], timeout=60))
+
+
+def test_none_waits_while_turns_are_suspended_and_they_count_again_afterwards(turns, tmp_path):
+    frozen, other = turns(4), turns(4)
+    frozen.take()
+    with ThreadPoolExecutor() as pool:
+        taking = pool.submit(other.take)
+        wait_for(lambda: other.is_waiting)
+        with module.suspend_turns(tmp_path / "cores"):
+            taking.result(60)
+            other.take()
+        taking = pool.submit(other.take)
+        wait_for(lambda: other.is_waiting)
+        frozen.leave()
+        taking.result(60)

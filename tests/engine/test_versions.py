@@ -8,15 +8,16 @@ from pydantic import ValidationError
 
 from engine.backends.choice import load_backend
 from engine.errors import MoeboxError
-from engine.server.spec import Benchmark, WorkerSpec, WorkerStatus
+from engine.server.spec import Benchmark, PlanSummary, WorkerSpec, WorkerStatus
 from engine.settings import Settings
 from tests.support.engines import planned
 from tests.support.models import tiny_gguf
 
-KINDS = {"spec": WorkerSpec, "status": WorkerStatus, "benchmark": Benchmark}
+KINDS = {"status": WorkerStatus, "benchmark": Benchmark}
 WRITTEN = sorted((Path(__file__).parents[1] / "fixtures/workers").glob("*/*.json"))
+SPECS, REPORTS = [path for path in WRITTEN if path.stem == "spec"], [path for path in WRITTEN if path.stem in KINDS]
 
-each_file = pytest.mark.parametrize("path", WRITTEN, ids=lambda path: f"{path.parent.name}-{path.stem}")
+each_file = pytest.mark.parametrize("path", REPORTS, ids=lambda path: f"{path.parent.name}-{path.stem}")
 
 
 def leaves(value, place=()):
@@ -28,7 +29,7 @@ def leaves(value, place=()):
 
 def with_a_new_field(value):
     if isinstance(value, dict):
-        return {key: each if key == "settings" else with_a_new_field(each) for key, each in value.items()} | {"new": 1}
+        return {key: with_a_new_field(each) for key, each in value.items()} | {"new": 1}
     return list(map(with_a_new_field, value)) if isinstance(value, list) else value
 
 
@@ -44,8 +45,14 @@ def test_a_later_versions_fields_are_ignored(path):
     assert kind.model_validate_json(later) == kind.model_validate_json(path.read_bytes())
 
 
+@pytest.mark.parametrize("path", SPECS, ids=lambda path: path.parent.name)
+def test_each_releases_plan_and_todays_have_a_summary(path):
+    for plan in (json.loads(path.read_bytes())["plan"], planned(tiny_gguf("granitemoe"))[2].model_dump(mode="json")):
+        assert leaves(PlanSummary.model_validate(plan).model_dump(mode="json")) <= leaves(plan)
+
+
 def test_a_later_versions_setting_is_refused_and_not_dropped():
-    spec = json.loads(next(path for path in WRITTEN if path.stem == "spec").read_bytes())
+    spec = json.loads(SPECS[0].read_bytes())
     with pytest.raises(ValidationError, match=r"settings\.new"):
         WorkerSpec.model_validate_json(json.dumps(spec | {"settings": {"new": 1}}))
 

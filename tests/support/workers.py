@@ -12,16 +12,16 @@ from appliance.store import StoredModel
 from appliance.workers.call import BROKEN, WorkerCall
 from appliance.workers.docker.runtime import DockerRuntime
 from appliance.workers.logs import Log
-from appliance.workers.patience import Patience
 from appliance.workers.process import ProcessRuntime
 from appliance.workers.stopping import stop_survivors
 from appliance.workers.supervisor import Supervisor
+from appliance.workers.timeouts import Timeouts
 from engine.planner.machine import Limits
 from tests.support import fake_worker
 from tests.support.daemon import is_running, wait_for
 from tests.support.shapes import QWEN3, described, shape_file
 
-BRISK = Patience(report=0.02, shutdown=0.2, back_off=(0, 0), outage=0.05)
+BRISK = Timeouts(report=0.02, shutdown=0.2, back_off=(0, 0), outage=0.05)
 FAKE_IMAGE = "moebox-test-worker:fake"
 RECIPE = """
 FROM {system}
@@ -74,13 +74,13 @@ class Rig:
         self.store.add_model(StoredModel(name, str(path), path, 1, "granitemoe", should_run=True, **fields))
         return Run(self, name)
 
-    def supervise(self, earlier=None, **patience):
-        patience = dataclasses.replace(BRISK, **patience)
-        self.supervisor = Supervisor(self.home, self.store, self.runtime, patience, earlier)
+    def supervise(self, earlier=None, **timeouts):
+        timeouts = dataclasses.replace(BRISK, **timeouts)
+        self.supervisor = Supervisor(self.home, self.store, self.runtime, timeouts, earlier)
 
-    def start(self, name, path=None, **patience):
+    def start(self, name, path=None, **timeouts):
         run = self.add(name, path)
-        self.supervise(**patience)
+        self.supervise(**timeouts)
         return run
 
     def alive(self):

@@ -21,16 +21,16 @@ from appliance.workers.docker.images import FLAVOURS, Found, choose_image, find_
 from appliance.workers.docker.place import find_place
 from appliance.workers.kernel_caches import own_kernel_cache
 from appliance.workers.logs import Log
-from appliance.workers.runtime import Survivor, order_of
+from appliance.workers.runtime import Survivor, config_digest
 from engine.errors import MoeboxError
 from engine.modelfile.model import open_model
 from engine.planner.machine import Image
 from engine.planner.plan import Plan
-from engine.server.spec import WorkerSpec
+from engine.server.spec import PlanSummary, WorkerSpec
 
 HOME_LABEL = "moebox.home"  # the host's path of the data folder: only one daemon has it, so it tells installs apart
 MODEL_LABEL = "moebox.model"
-ORDER_LABEL = "moebox.order"
+DIGEST_LABEL = "moebox.order"
 CAUSE_LABEL = "moebox.started-by"  # "user" or "request"
 DAEMON_LABEL = "moebox.daemon"  # the name of the daemon's container, for the installer
 
@@ -66,7 +66,7 @@ class DockerRuntime:
         for labels, folder, worker in self._workers():
             if not worker.exit() and (plan := _read_plan(folder)):
                 survivors.append(
-                    Survivor(worker, labels.get(ORDER_LABEL, ""), plan, labels.get(CAUSE_LABEL) == "request")
+                    Survivor(worker, labels.get(DIGEST_LABEL, ""), plan, labels.get(CAUSE_LABEL) == "request")
                 )
                 kept.add(folder)
             else:
@@ -86,7 +86,7 @@ class DockerRuntime:
         mounts |= {CORES: self._home.cores_file} | {MODEL_FOLDER / file.name: file for file in files}
         origins = {target: self._place.on_host(path) for target, path in mounts.items()}
         config = confine(spec, user, origins, self.cdi_devices() if plan.gpus else set())
-        labels = {HOME_LABEL: self._install, MODEL_LABEL: model.name, ORDER_LABEL: order_of(model)}
+        labels = {HOME_LABEL: self._install, MODEL_LABEL: model.name, DIGEST_LABEL: config_digest(model)}
         labels[CAUSE_LABEL] = "user" if model.should_run else "request"
         labels[DAEMON_LABEL] = os.environ.get("MOEBOX_CONTAINER", "")
 
@@ -146,8 +146,9 @@ class DockerRuntime:
             raise DiskFault.of(f"prepare {error.filename or folder.path} for a worker", error) from error
 
 
-def _read_plan(folder: Folder) -> Plan | None:
+def _read_plan(folder: Folder) -> Plan | PlanSummary | None:
     """The plan alone, since after a rollback the settings may hold one that this version lacks."""
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        return Plan.model_validate(json.loads(folder.spec.read_bytes())["plan"])
+    for kind in (Plan, PlanSummary):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            return kind.model_validate(json.loads(folder.spec.read_bytes())["plan"])
     return None

@@ -2,25 +2,37 @@
 
 The turns are byte locks on one file, which the kernel drops however a worker ends. The file has a byte for each core,
 and a worker locks one for each of its threads. Past QUEUE, one that waits locks the byte of the moment when it is due.
+While the daemon locks the byte SUSPENDED, a worker is frozen, and none waits for its turn.
 """
 
+import contextlib
 import fcntl
 import os
 import struct
 import time
 from pathlib import Path
+from typing import BinaryIO
 
 from engine.planner.plan import HOST, Plan
 
 TURN_NS = 100_000_000  # the least that a turn lasts while another worker waits
 SETTLE_SECONDS = 0.002  # after a step, the pool's threads spin for this long before they sleep
+POLL_SECONDS = 0.002  # a lock that the kernel waits for could not be given up
 QUEUE = 1 << 20
+SUSPENDED = QUEUE - 1
 FLOCK = struct.Struct("hhqqi4x")
 
 
 def cores_needed(plan: Plan) -> int:
     """A model that the cards hold whole only looks up its embeddings on the host."""
     return plan.threads if HOST in plan.op_devices[1:] else 0
+
+
+def suspend_turns(file: Path) -> BinaryIO:
+    """Until the result is closed."""
+    opened = file.open("rb")
+    _lock(opened, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, SUSPENDED, 1)
+    return opened
 
 
 class CoreLocks:
@@ -33,7 +45,7 @@ class CoreLocks:
         self._began = self._stepped = self._contested = self._waited = self._debt = 0  # in nanoseconds
 
     def take(self) -> None:
-        """Before each step. Returns when the cores are this worker's."""
+        """Before each step. Returns when the cores are this worker's, or turns are suspended."""
         now = time.monotonic_ns()
         if self._is_held:
             if not self._is_awaited():
@@ -47,44 +59,45 @@ class CoreLocks:
             owed = self._debt + now - self._contested - self._waited
             self.leave()
             self._debt = max(0, min(owed, now - self._stepped + TURN_NS))
-        self._queue(now + self._debt)
+        self._is_held = self._queue(now + self._debt)
         self._began = self._stepped = self._contested = time.monotonic_ns()
-        self._is_held, self._waited = True, self._began - now
+        self._waited = self._began - now
 
     def leave(self) -> None:
         """When there is no step to run."""
         if self._is_held and self._is_awaited():
             time.sleep(SETTLE_SECONDS)
-        self._lock(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, 0, QUEUE)
+        _lock(self._file, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, 0, QUEUE)
         self._is_held, self._debt = False, 0
 
     def close(self) -> None:
         self._file.close()
 
-    def _queue(self, due: int) -> None:
+    def _queue(self, due: int) -> bool:
         self.is_waiting = True
-        self._lock(fcntl.F_OFD_SETLKW, fcntl.F_WRLCK, QUEUE + due, 1)
-        self._lock(fcntl.F_OFD_SETLKW, fcntl.F_RDLCK, QUEUE, due)  # granted once none is ahead
-        self._lock(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, QUEUE, due)
-        self._take_cores()
-        self._lock(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, QUEUE + due, 1)
+        _lock(self._file, fcntl.F_OFD_SETLKW, fcntl.F_WRLCK, QUEUE + due, 1)
+        while not (is_held := not self._is_awaited(by=due) and self._take_cores()) and not self._is_suspended():
+            time.sleep(POLL_SECONDS)
+        _lock(self._file, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, QUEUE + due, 1)
         self.is_waiting = False
+        return is_held
 
-    def _take_cores(self) -> None:
+    def _take_cores(self) -> bool:
         cores = max(1, os.fstat(self._file.fileno()).st_size)
         count = min(self._threads, cores)
         for first in range(cores - count + 1):
-            try:
-                self._lock(fcntl.F_OFD_SETLK, fcntl.F_WRLCK, first, count)
-            except BlockingIOError:
-                continue
-            return
-        self._lock(fcntl.F_OFD_SETLKW, fcntl.F_WRLCK, 0, count)
+            with contextlib.suppress(BlockingIOError):
+                _lock(self._file, fcntl.F_OFD_SETLK, fcntl.F_WRLCK, first, count)
+                return True
+        return False
 
     def _is_awaited(self, by: int = 0) -> bool:
         """By a worker that is due by then, or with no time given, by any."""
-        return self._lock(fcntl.F_OFD_GETLK, fcntl.F_RDLCK, QUEUE, by) != fcntl.F_UNLCK
+        return _lock(self._file, fcntl.F_OFD_GETLK, fcntl.F_RDLCK, QUEUE, by) != fcntl.F_UNLCK
 
-    def _lock(self, command: int, kind: int, start: int, length: int) -> int:
-        answer = fcntl.fcntl(self._file, command, FLOCK.pack(kind, os.SEEK_SET, start, length, 0))
-        return int(FLOCK.unpack(answer)[0])
+    def _is_suspended(self) -> bool:
+        return _lock(self._file, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, SUSPENDED, 1) != fcntl.F_UNLCK
+
+
+def _lock(file: BinaryIO, command: int, kind: int, start: int, length: int) -> int:
+    return int(FLOCK.unpack(fcntl.fcntl(file, command, FLOCK.pack(kind, os.SEEK_SET, start, length, 0)))[0])

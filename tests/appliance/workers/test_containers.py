@@ -316,8 +316,8 @@ def test_a_worker_of_another_version_serves_on_flagged_until_it_is_restarted(rig
     run = rig.add("good")
     rig.store.set_stopped("good", is_held=False)
     rig.supervise()
-    with rig.supervisor.visit("good") as visit:
-        wait_for(lambda: rig.supervisor.seat(visit))
+    with rig.supervisor.request("good") as request:
+        wait_for(lambda: rig.supervisor.route(request))
     assert not run.status.outdated
     rig.supervisor.close()
     rig.supervise()
@@ -333,8 +333,8 @@ def test_a_new_daemon_keeps_a_model_that_a_request_loaded_in_anothers_place(rig,
     rig.store.set_stopped("b", is_held=False)
     rig.supervise(stay=0)
     usual.reaches("ready")
-    with rig.supervisor.visit("b") as visit:
-        wait_for(lambda: rig.supervisor.seat(visit))
+    with rig.supervisor.request("b") as request:
+        wait_for(lambda: rig.supervisor.route(request))
     rig.supervisor.close()
     rig.supervise()
     assert guest.is_ready_with_worker(1) and usual.status.note == "It was unloaded to make room for b."

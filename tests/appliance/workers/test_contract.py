@@ -46,7 +46,7 @@ def test_crashes_are_retried_and_the_first_is_reported(rig):
     first, _, _ = run.workers()
     assert failure.cause == f"the worker exited with status 1 (error of {first})"
     assert [run.log.read().count(f"trying again in {wait} s") for wait in (0, 0.01)] == [1, 1]
-    assert rig.supervisor.restarts("crashes") == 2 and not rig.alive()
+    assert rig.supervisor.restarts() == {"crashes": 2} and not rig.alive()
 
 
 def test_a_workers_own_refusal_is_not_retried(rig):

@@ -42,10 +42,10 @@ def is_answering(tmp_path, monkeypatch):
 def test_a_stop_waits_once_for_an_engine_that_hangs_and_the_container_is_removed_later(
     is_answering, tmp_path, monkeypatch
 ):
-    api, patience, send = connection.connect(), [], UnixHTTPAdapter.send
+    api, timeouts, send = connection.connect(), [], UnixHTTPAdapter.send
 
     def noted(self, request, **options):
-        patience.append(options["timeout"])
+        timeouts.append(options["timeout"])
         return send(self, request, **options)
 
     monkeypatch.setattr(UnixHTTPAdapter, "send", noted)
@@ -57,7 +57,7 @@ def test_a_stop_waits_once_for_an_engine_that_hangs_and_the_container_is_removed
     is_answering.clear()
     drain([worker], lambda: 0)
     worker.remove()
-    assert patience[:4] == [LONG, BRIEF, BRIEF, BRIEF] and folder.path.exists()
+    assert timeouts[:4] == [LONG, BRIEF, BRIEF, BRIEF] and folder.path.exists()
     is_answering.set()
     wait_for(lambda: not folder.path.exists())
     assert api.timeout == connection.TIMEOUT_SECONDS

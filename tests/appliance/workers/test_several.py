@@ -14,7 +14,7 @@ from appliance.planning.sharing import split
 from appliance.settings.policy import Policy
 from appliance.workers import queries, stalls
 from appliance.workers.call import WorkerCall
-from appliance.workers.runtime import Survivor, order_of
+from appliance.workers.runtime import Survivor, config_digest
 from engine.settings import Settings
 from tests.support.daemon import wait_for
 from tests.support.shapes import QWEN3, described, shape_file
@@ -45,13 +45,13 @@ def add(rig, monkeypatch):
 def snug(monkeypatch):
     """Room for two models of one file, with less than their whole contexts. A fake takes none of it."""
     use(monkeypatch, lambda: with_ram(2.5))
-    monkeypatch.setattr(snapshot.Promise, "mark_taken", lambda _: None)
+    monkeypatch.setattr(snapshot.Reservation, "mark_taken", lambda _: None)
 
 
 @contextlib.contextmanager
 def answering(rig, name):
-    with rig.supervisor.visit(name) as visit:
-        wait_for(lambda: rig.supervisor.seat(visit))
+    with rig.supervisor.request(name) as request:
+        wait_for(lambda: rig.supervisor.route(request))
         yield
 
 
@@ -64,8 +64,8 @@ def ask(rig, *names):
 def leave_running(rig, monkeypatch, run):
     """As a container that an earlier daemon started, with the machine to itself."""
     model = rig.store.model(run.name)
-    plan = snapshot.look(rig.home, None).alone(snapshot.subject_of(model))
-    survivor = Survivor(rig.runtime.start(model, plan, run.log), order_of(model), plan, False)
+    plan = snapshot.take_snapshot(rig.home, None).alone(snapshot.plan_input(model))
+    survivor = Survivor(rig.runtime.start(model, plan, run.log), config_digest(model), plan, False)
     monkeypatch.setattr(rig.runtime, "survivors", lambda: [survivor])
     wait_for(run.workers)
     return plan
@@ -80,36 +80,17 @@ def test_needs_come_before_wants():
 def test_one_that_is_answering_stays_and_its_later_requests_wait_their_turn(rig, add):
     a, b = add("a"), add("b")
     rig.supervise(stay=0)
-    with contextlib.ExitStack() as first, rig.supervisor.visit("b") as for_b:
+    with contextlib.ExitStack() as first, rig.supervisor.request("b") as for_b:
         first.enter_context(answering(rig, "a"))
-        assert rig.supervisor.seat(for_b) is None
+        assert rig.supervisor.route(for_b) is None
         wait_for(lambda: b.status.note == "It waits for the memory of a.")
-        with rig.supervisor.visit("a") as later:
-            assert (rig.supervisor.seat(later), a.status.state, b.workers()) == (None, "ready", [])
+        with rig.supervisor.request("a") as later:
+            assert (rig.supervisor.route(later), a.status.state, b.workers()) == (None, "ready", [])
             first.close()
-            wait_for(lambda: rig.supervisor.seat(for_b))
-            assert rig.supervisor.seat(later) is None and len(rig.alive()) == 1
+            wait_for(lambda: rig.supervisor.route(for_b))
+            assert rig.supervisor.route(later) is None and len(rig.alive()) == 1
             wait_for(lambda: a.status.note == "It waits for the memory of b.")
     wait_for(lambda: "gave up" in (a.status.note or "") or a.status.state == "ready")
-
-
-def test_nothing_is_unloaded_for_a_request_that_has_left(rig, add):
-    a, b = add("a"), add("b")
-    rig.supervise(stay=0)
-    with answering(rig, "a"):
-        with rig.supervisor.visit("b") as visit:
-            wait_for(lambda: rig.supervisor.seat(visit) or b.status.note)
-        b.reaches("stopped")
-    ask(rig, "a")
-    assert (len(a.workers()), b.workers()) == (1, [])
-
-
-def test_the_longest_idle_goes_and_no_other(rig, add, monkeypatch):
-    runs = [add(name) for name in "abc"]
-    use(monkeypatch, lambda: with_ram(5))
-    rig.supervise(stay=0)
-    ask(rig, "a", "b", "a", "c")
-    assert [run.status.state for run in runs] == ["ready", "stopped", "ready"]
 
 
 def test_a_pinned_model_stays_and_the_request_says_what_is_short(rig, add):
@@ -124,32 +105,14 @@ def test_a_pinned_model_stays_and_the_request_says_what_is_short(rig, add):
     assert (a.status.note, len(a.workers())) == ("It was unloaded to make room for b.", 1)
 
 
-def test_one_that_is_set_to_run_returns_when_its_guests_have_gone(rig, add):
-    a, _, c = add("a", should_run=True), add("b"), add("c", idle_unload=1)
-    rig.supervise(stay=0)
-    a.reaches("ready")
-    ask(rig, "b", "c")
-    a.is_ready_with_worker(2)
-    assert c.status.note == "It was unloaded after 1 s with no request."
-
-
 def test_a_stop_turns_away_the_requests_that_wait(rig):
     run = rig.start("hangs")
-    with rig.supervisor.visit("hangs") as visit:
-        assert rig.supervisor.seat(visit) is None
+    with rig.supervisor.request("hangs") as request:
+        assert rig.supervisor.route(request) is None
         rig.store.set_should_run("hangs", False)
         rig.supervisor.dismiss("hangs")
         with pytest.raises(Conflict, match="hangs was stopped"):
-            rig.supervisor.seat(visit)
-    run.reaches("stopped")
-
-
-def test_a_stop_waits_for_a_request_and_no_longer(rig):
-    run = rig.start("stubborn", stop=0)
-    with answering(rig, "stubborn"):
-        run.stop()
-        with pytest.raises(AssertionError):
-            wait_for(lambda: not rig.alive(), seconds=0.3)
+            rig.supervisor.route(request)
     run.reaches("stopped")
 
 
@@ -163,14 +126,6 @@ def test_a_stop_spares_a_request_that_is_still_on_its_way_to_the_worker(rig):
         assert "finished its requests" not in run.log.read()
     run.reaches("stopped")
     assert "finished its requests" in run.log.read()
-
-
-def test_a_stop_waits_no_longer_than_its_limit(rig):
-    run = rig.start("stubborn", drain=0.1)
-    with answering(rig, "stubborn"):
-        run.stop()
-        run.reaches("stopped")
-        assert not rig.alive()
 
 
 def test_a_worker_that_hangs_while_it_finishes_its_requests_is_ended(rig, monkeypatch):
@@ -254,7 +209,9 @@ def test_a_card_is_shared_alike_in_any_order_and_after_a_reboot(rig, monkeypatch
     desktop = described("desktop-2080")
 
     def machine():
-        taken = -snapshot.Promises(rig.home.promises).read().given_up().gpus.get(desktop.gpus[0].uuid, 0) // 2**20
+        taken = (
+            -snapshot.ReservationFolder(rig.home.promises).read().given_up().gpus.get(desktop.gpus[0].uuid, 0) // 2**20
+        )
         return replace(desktop, gpus=(replace(desktop.gpus[0], free_mib=desktop.gpus[0].free_mib - taken),))
 
     def settled(*names):

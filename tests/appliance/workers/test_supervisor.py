@@ -1,4 +1,4 @@
-"""The supervisor's own decisions, which are the same under any runtime."""
+"""The supervisor with its threads and fake workers, where the runtime makes no difference."""
 
 import contextlib
 import dataclasses
@@ -7,6 +7,8 @@ import os
 import shutil
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -21,6 +23,7 @@ from appliance.workers.logs import MAX_FILE_BYTES, Log
 from appliance.workers.process import ProcessRuntime
 from engine.errors import MoeboxError
 from engine.planner.machine import Limits
+from engine.server.sharing.core_locks import CoreLocks
 from engine.settings import Settings
 from tests.support.daemon import wait_for
 
@@ -78,13 +81,6 @@ def test_what_does_not_fit_is_refused_and_not_remembered(home, store, gguf_file,
             with pytest.raises(MoeboxError, match=r"needs .* MiB of memory and 16\.0 MiB is available"):
                 ask()
         assert store.models() == [model] and services.models.get("m").state == "stopped"
-
-
-def test_crashes_far_apart_are_forgiven(rig):
-    run = rig.start("good", back_off=(0,), recovery=0)
-    for count in (2, 3):
-        run.tell("die")
-        run.is_ready_with_worker(count)
 
 
 def test_a_step_that_stands_still_is_told_from_steps_that_move_and_from_idleness(rig, monkeypatch):
@@ -147,3 +143,41 @@ def test_a_log_is_followed_in_whole_lines_across_rotation(tmp_path):
     log.append("é\n".encode()[1:] + f"{long}\n".encode())
     log.append(b"after\n")
     assert next(lines) + next(lines) == f"café\n{long}\nafter\n"
+
+
+def test_a_frozen_worker_keeps_the_cores_from_no_other(rig):
+    """The test's own lock stands for the turn that the worker was frozen in."""
+    rig.start("good", frozen=0.05).reaches("ready")
+    (pid,) = rig.alive()
+    with (
+        contextlib.closing(CoreLocks(rig.home.cores_file, 999)) as other,
+        ThreadPoolExecutor() as pool,
+        contextlib.closing(CoreLocks(rig.home.cores_file, 999)) as frozen,
+    ):
+        frozen.take()
+        step = pool.submit(other.take)
+        wait_for(lambda: other.is_waiting or step.done())
+        os.kill(pid, signal.SIGSTOP)
+        step.result(60)
+        os.kill(pid, signal.SIGCONT)
+        wait_for(lambda: not other._is_suspended())
+    assert rig.alive() == [pid]
+
+
+@pytest.mark.parametrize("whole_folder", [False, True])
+def test_a_worker_whose_socket_is_deleted_is_replaced_after_its_requests(rig, whole_folder):
+    run = rig.start("good")
+    with rig.supervisor.request("good") as request:
+        address = wait_for(lambda: rig.supervisor.route(request))
+        shutil.rmtree(rig.home.sockets) if whole_folder else Path(address).unlink()
+        run.reaches("stopping")
+        assert rig.alive() and "its socket was deleted" in run.log.read()
+    run.is_ready_with_worker(2)
+    assert run.tell()
+
+
+def test_a_deleted_cores_file_returns_as_the_one_that_running_workers_have_open(rig):
+    with rig.home.cores_file.open("rb") as held:
+        rig.home.cores_file.unlink()
+        rig.start("good").reaches("ready")
+        assert os.path.samestat(os.fstat(held.fileno()), rig.home.cores_file.stat())

@@ -9,7 +9,7 @@ from appliance.workers.docker.confinement import MODEL_FOLDER
 from appliance.workers.runtime import Exit
 from engine.errors import MoeboxError
 from engine.planner.plan import Plan
-from engine.server.spec import WorkerStatus
+from engine.server.spec import PlanSummary, WorkerStatus
 from engine.units import MIB, format_bytes
 
 
@@ -17,14 +17,18 @@ class Crash(MoeboxError):
     """An end that another try may not meet."""
 
 
+class NoRoom(MoeboxError):
+    """The model does not fit in the memory that is free now."""
+
+
 class VramShortage(MoeboxError):
     """The worker found less VRAM than its plan counts on."""
 
 
 @dataclass(frozen=True)
-class Endings:
+class Failures:
     model: StoredModel
-    plan: Plan
+    plan: Plan | PlanSummary
 
     def of_exit(self, exit: Exit, last_line: str, *, kernel_killed: bool) -> MoeboxError:
         """`kernel_killed`: the kernel has killed some process for want of memory since the worker last answered."""

@@ -1,6 +1,6 @@
-"""What each worker on this machine was promised, so that no two plans count on the same memory.
+"""The memory that is reserved for each worker on this machine, so that no two plans count on the same memory.
 
-A promise is a file in the data folder, and stands for as long as its maker holds a lock on it. The kernel drops the
+A reservation is a file in the data folder, and stands for as long as its maker holds a lock on it. The kernel drops the
 lock however that process ends, so none outlives a crash.
 """
 
@@ -18,10 +18,11 @@ from pydantic import ValidationError
 
 from engine.planner.plan import HOST, Frozen, Plan
 from engine.planner.planner import Promised
+from engine.server.spec import PlanSummary
 from engine.units import MIB
 
 
-class Entry(Frozen):
+class Footprint(Frozen):
     name: str | None  # in the library
     file: Path
     mapped: int  # page cache, which looks free even while the worker reads it
@@ -29,23 +30,24 @@ class Entry(Frozen):
     gpus: dict[str, int]
 
     @classmethod
-    def of(cls, name: str | None, file: Path, plan: Plan) -> "Entry":
-        mapped = 0 if plan.residence == "arenas" else plan.allocated(HOST, "weights", "experts")
+    def of(cls, name: str | None, file: Path, plan: Plan | PlanSummary) -> "Footprint":
+        weights = (each for each in plan.allocations if each.device == HOST and each.purpose in ("weights", "experts"))
+        mapped = 0 if plan.residence == "arenas" else sum(each.bytes for each in weights)
         gpus = {gpu.uuid: gpu.used_mib * MIB for gpu in plan.gpus}
         return cls(name=name, file=file.resolve(), mapped=mapped, private=plan.host_mib * MIB - mapped, gpus=gpus)
 
 
 @dataclass(frozen=True)
-class Ledger:
-    """The promises that stood at one moment, each with whether its worker has taken the memory."""
+class Reservations:
+    """The reservations that stood at one moment, each with whether its worker has taken the memory."""
 
-    entries: tuple[tuple[Entry, bool], ...]
+    entries: tuple[tuple[Footprint, bool], ...]
 
     @property
     def names(self) -> set[str]:
         return {entry.name for entry, _ in self.entries if entry.name}
 
-    def against(self, file: Path, without: Collection[str], shares: Sequence[Entry] = ()) -> Promised:
+    def against(self, file: Path, without: Collection[str], shares: Sequence[Footprint] = ()) -> Promised:
         """For a plan of this file, with the workers of these names gone, that leaves these shares to their models."""
         kept = [entry for entry, _ in self.entries if entry.name not in without]
         held = {entry.name: entry for entry in kept}
@@ -72,7 +74,7 @@ class Ledger:
         return Promised(private, gpus)
 
 
-class Promise:
+class Reservation:
     def __init__(self, path: Path, locked: TextIO) -> None:
         self._path, self._locked = path, locked
 
@@ -81,19 +83,19 @@ class Promise:
         with contextlib.suppress(OSError):
             self._path = self._path.rename(self._path.with_suffix(".taken"))
 
-    def release(self) -> None:
+    def close(self) -> None:
         with contextlib.suppress(OSError):  # unlocked, it counts for nothing
             self._path.unlink()
         self._locked.close()
 
 
-class Promises:
+class ReservationFolder:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        """Hold this from reading the promises to making one. Where the folder cannot be had, there are none to read."""
+    def locked(self) -> Iterator[None]:
+        """Hold this from reading the reservations to making one. Without the folder, there are none to read."""
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):
                 for folder in (self._folder.parent, self._folder):
@@ -106,23 +108,23 @@ class Promises:
                         path.unlink()
             yield
 
-    def make(self, name: str | None, file: Path, plan: Plan) -> Promise:
+    def make(self, name: str | None, file: Path, plan: Plan | PlanSummary) -> Reservation:
         """Raises OSError where the folder cannot be written."""
         path = self._folder / f"{secrets.token_hex(8)}.made"
         locked = path.open("x", encoding="utf-8")
         fcntl.flock(locked, fcntl.LOCK_EX)
-        print(Entry.of(name, file, plan).model_dump_json(), file=locked, flush=True)
-        return Promise(path, locked)
+        print(Footprint.of(name, file, plan).model_dump_json(), file=locked, flush=True)
+        return Reservation(path, locked)
 
-    def read(self) -> Ledger:
+    def read(self) -> Reservations:
         found = ((_read_standing(path), path.suffix == ".taken") for path in self._folder.glob("*.*"))
-        return Ledger(tuple((entry, is_taken) for entry, is_taken in found if entry))
+        return Reservations(tuple((entry, is_taken) for entry, is_taken in found if entry))
 
 
-def _read_standing(path: Path) -> Entry | None:
+def _read_standing(path: Path) -> Footprint | None:
     with contextlib.suppress(OSError, ValidationError), path.open("rb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
-            return Entry.model_validate_json(file.read())
+            return Footprint.model_validate_json(file.read())
     return None

@@ -6,12 +6,13 @@ from engine.server.spec import DRAIN_SECONDS
 
 
 @dataclass(frozen=True)
-class Patience:
+class Timeouts:
     """In seconds."""
 
     report: float = 1  # between reports from a worker that is ready
     stall: float = 180  # a load may take any time, so long as it moves
     step: float = 120  # for a report, and for a step beyond what its plan allows it
+    frozen: float = 5  # with no report for this long, the other workers stop waiting for its turn on the cores to end
     greeting: float = 30  # for the first report of a worker that is adopted
     drain: float = DRAIN_SECONDS  # for the requests of a worker that is to stop
     stop: float = 15  # from SIGTERM, which follows its last request, to SIGKILL

@@ -1,0 +1,45 @@
+"""The event of a request that asks for its model's worker."""
+
+from dataclasses import replace
+
+from appliance.errors import Conflict, Unavailable
+from appliance.workers.actions import Note
+from appliance.workers.loop import Draft
+from appliance.workers.state import Request
+from appliance.workers.timeouts import Timeouts
+
+
+def route(request: Request, timeouts: Timeouts, draft: Draft) -> str | None:
+    """The socket that may answer it, or None while its model is being loaded. Raises if that cannot be."""
+    name, wishes = request.name, draft.wishes
+    if not (worker := draft.workers.get(name)):
+        raise _not_running(name, "stopped")
+    model, status, load = wishes.models.get(name), worker.status, worker.load
+    if status.state == "ready" and load.report and request.arrived <= load.closes_at:
+        if request.is_admins or load.report.has_tenants:
+            request.is_routed = True
+            return load.socket
+        # It has one cache for everyone, from which a key could learn what others have sent.
+        if not status.outdated:
+            raise Conflict(
+                f"the worker of {name} is too old to keep keys' prompts apart",
+                "build its image from this version of Moebox, and restart the model",
+            )
+        draft.notes.append(Note(name, "reloading, since its worker is too old to keep keys' prompts apart"))
+        worker = worker.stopping_by(draft.now + timeouts.drain)
+    if model and model.is_held:
+        raise model.refusal()
+    if wishes.is_closing or request.is_rejected or not model or not (wishes.wants(worker) or model.can_be_called):
+        raise _not_running(name, status.state)
+    if failure := status.failure:
+        if worker.phase != "failed":  # it is waiting out an outage
+            raise Unavailable(f"{name} cannot load for now ({failure.cause})", failure.remedy)
+        if request.has_waited or draft.now < worker.retry_at:
+            raise Conflict(f"{name} failed ({failure.cause})", failure.remedy)
+        worker = worker.stopping_by(draft.now)
+    draft.workers[name], request.has_waited = replace(worker, is_requested=True, unloaded=None), True
+    return None
+
+
+def _not_running(name: str, state: str) -> Conflict:
+    return Conflict(f"{name} is {state}", f"run `moebox start {name}`")
