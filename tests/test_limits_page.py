@@ -1,8 +1,7 @@
-"""docs/limits.md states each limit as the code has it, and input at a limit passes where one more is refused."""
+"""Input at a limit that the docs state is read, and one more is refused."""
 
 import contextlib
 import json
-import pkgutil
 import re
 import struct
 
@@ -25,95 +24,16 @@ from engine.modelfile.header import read_header
 from engine.planner.rule_file import parse_rules
 from engine.settings import parse_settings
 from engine.yaml_file import Document, read_yaml_text
+from tests.docs.limit_tables import UNITS
+from tests.docs.pages import page
 from tests.support import headers
-from tests.support.models import ROOT
 
-FIELDS, HTTP = "engine.server.protocols.fields", "engine.server.http.limits"
-HEADER, RULES = "engine.modelfile.header", "engine.planner.rule_file"
-CONSTANTS = {
-    "The request line": f"{HTTP}:MAX_LINE_BYTES",
-    "Headers": f"{HTTP}:MAX_HEADERS",
-    "One header, with its name and line break": f"{HTTP}:MAX_LINE_BYTES",
-    "The body": "engine.server.spec:MAX_BODY_BYTES",
-    "The login form": "appliance.access.guard:MAX_LOGIN_BYTES",
-    "Objects, lists and keys in a JSON body": f"{HTTP}:MAX_JSON_PARTS",
-    "Nesting in JSON": "engine.text.json_text:MAX_NESTING",
-    "Messages, or input items": f"{FIELDS}:MAX_MESSAGES",
-    "Tools, with those in namespaces": f"{FIELDS}:MAX_TOOLS",
-    "A tool's name": f"{FIELDS}:MAX_NAME_CHARS",
-    "Stop strings": f"{FIELDS}:MAX_STOPS",
-    "One stop string": f"{FIELDS}:MAX_STOP_CHARS",
-    "Choices, `n`": "engine.server.protocols.choices:MAX_CHOICES",
-    "Entries in `logit_bias`": "engine.server.protocols.choices:MAX_BIASES",
-    "Alternatives beside a log-probability": f"{FIELDS}:MAX_ALTERNATIVES",
-    "Nesting in any schema": "engine.text.schemas:MAX_SCHEMA_DEPTH",
-    "A prompt's text, for each token of the context": "engine.server.generation.prompts:MAX_CHARS_A_TOKEN",
-    "A word or a run of spaces, with byte-level BPE": "engine.text.byte_level:MAX_RUN",
-    "A chat template's CPU time": "engine.text.template:MAX_SECONDS",
-    "A chat template's memory": "engine.text.template:MAX_MEMORY_BYTES",
-    "A chat template's output": "engine.text.template:MAX_CHARACTERS",
-    "The grammar's text, with all its schemas": "engine.text.grammar:MAX_GRAMMAR_CHARS",
-    "Properties of one object, or definitions": "engine.text.schemas:MAX_PROPERTIES",
-    "The grammar's symbols": "engine.text.grammar:MAX_SYMBOLS",
-    "Readings of one place in a reply": "engine.text.grammar:MAX_READINGS",
-    "CPU time to compile a grammar that has patterns": "engine.text.grammar:MAX_PATTERN_SECONDS",
-    "Requests that wait for one model, beyond `--max-batch`": "engine.scheduler.generator:MAX_WAITING",
-    "Requests through the daemon, for all models": "appliance.web.gateway:MAX_RELAYS",
-    "Logs that are being followed": "appliance.web.streams:MAX_FOLLOWERS",
-    "Connections to the daemon": "appliance.web.server:MAX_CONNECTIONS",
-    "Connections to `moebox serve`": "engine.server.http.listen:MAX_CONNECTIONS",
-    "A client that sends nothing, or takes none of a waiting reply": f"{HTTP}:SILENT_CLIENT_SECONDS",
-    "A YAML file": "engine.settings:MAX_YAML_CHARS",
-    "Nesting in YAML, and merges inside merges": "engine.yaml_file:MAX_DEPTH",
-    "Keys and values, with every alias written out": "engine.yaml_file:MAX_VALUES",
-    "Rules in a rule file": f"{RULES}:MAX_RULES",
-    "A rule's `name`": f"{RULES}:MAX_PATTERN_CHARS",
-    "The product of a name's counted repeats, `{N}`": f"{RULES}:MAX_REPEATS",
-    "All names, with their repeats written out": f"{RULES}:MAX_COMPILED_CHARS",
-    "CPU time to match all names": "engine.planner.rules:MATCH_SECONDS",
-    "Keys, and models, in a config file": "appliance.config.declaration:MAX_ENTRIES",
-    "Nodes, and cards, in a machine file": "appliance.hardware.machine_file:MAX_GPUS",
-    "Parts of a list of CPUs": "appliance.hardware.machine_file:MAX_RANGES",
-    "A chat template": "engine.settings:MAX_TEMPLATE_CHARS",
-    "`--prompt-file`, or a file that holds a key": "appliance.settings.files:MAX_TEXT_BYTES",
-    "The text for `moebox perplexity`": "appliance.cli.measure:MAX_TEXT_CHARS",
-    "A model's name or alias": "appliance.library.names:MAX_NAME_CHARS",
-    "A model's aliases": "appliance.settings.policy:MAX_ALIASES",
-    "A REF, or a folder's path": "appliance.library.refs:MAX_REF_CHARS",
-    "A search": "appliance.library.library:MAX_SEARCH_CHARS",
-    "Named keys": "appliance.services.keys:MAX_KEYS",
-    "A key's name": None,  # it is part of a pattern, which is tried below
-    "A key that a config file gives": "appliance.config.checks:MAX_KEY_CHARS",
-    "A daemon's setting, or one entry of it": "appliance.settings.daemon:MAX_CHARS",
-    "Entries in a daemon's setting": "appliance.settings.daemon:MAX_ENTRIES",
-    "A GGUF header": f"{HEADER}:MAX_HEADER_BYTES",
-    "Strings in its lists (tokens and merges)": f"{HEADER}:MAX_STRINGS",
-    "Its keys": f"{HEADER}:MAX_KEYS",
-    "Its tensors": f"{HEADER}:MAX_TENSORS",
-    "A key's or a tensor's name": f"{HEADER}:MAX_NAME_BYTES",
-    "A string that is used, such as the chat template": "engine.modelfile.metadata:MAX_TEXT_BYTES",
-    "Layers": "engine.graph.builder:MAX_LAYERS",
-    "Experts in a layer": "engine.families.feed_forward:MAX_EXPERTS",
-    "Shards": "engine.modelfile.shards:MAX_SHARDS",
-    "A checkpoint's JSON or template file": "engine.convert.documents:MAX_DOCUMENT_BYTES",
-    "GGUF files of one repo that are compared": "appliance.library.survey:MAX_FILES",
-    "Files of a repo on Hugging Face": "appliance.library.hubs.huggingface:MAX_PAGES",
-    "Files of a repo on ModelScope, which cuts its list at 3,000": "appliance.library.hubs.modelscope:MAX_ENTRIES",
-    "A hub's reply": "appliance.library.hubs.hub:MAX_REPLY_BYTES",
-    "Files that one scan looks at": "appliance.library.scan:MAX_ENTRIES",
-}
-UNITS = {"KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
-TABLES = (ROOT / "docs/limits.md").read_text().partition("\n## Cost")[0]
+TABLES = page("limits").text + page("model-files").text
 STATED = {
     what: int(number.replace(",", "")) * UNITS.get(unit, 1)
     for what, number, unit in re.findall(r"^\| ([^|]+) \| ([\d,]+) ?(\w*) \|", TABLES, re.MULTILINE)
 }
-
-
-def test_the_page_has_the_numbers_of_the_code():
-    assert STATED.keys() == CONSTANTS.keys()
-    named = {what: pkgutil.resolve_name(name) for what, name in CONSTANTS.items() if name}
-    assert named == {what: STATED[what] for what in named}
+STATED["A key's name"] = int(re.search(r"A key's name may have up to (\d+)", TABLES)[1])
 
 
 def rules(*names):
@@ -155,8 +75,8 @@ READERS = {
     ),
     "Rules in a rule file": lambda n, _: rules(*"a" * n),
     "A rule's `name`": lambda n, _: rules("a" * n),
-    "The product of a name's counted repeats, `{N}`": lambda n, _: rules(f"a{{{n}}}"),
-    "All names, with their repeats written out": lambda n, _: rules(
+    "The product of all `{N}` repeats in one `name`": lambda n, _: rules(f"a{{{n}}}"),
+    "All rules' names, with their repeats written out": lambda n, _: rules(
         *["a{1024}".ljust(512, "b")] * 2, *["a"] * (n - 2**20)
     ),
     "Keys, and models, in a config file": lambda n, saved: read_config(saved(models(n))),
@@ -177,7 +97,7 @@ READERS = {
     "Strings in its lists (tokens and merges)": lambda n, _: header(listed(Kind.STRING, n)),
     "Its keys": lambda n, _: header(*(headers.key(b"k%d" % each, Kind.UINT8, b"\0") for each in range(n))),
     "A key's or a tensor's name": lambda n, _: header(headers.key(b"k" * n, Kind.UINT8, b"\0")),
-    "A string that is used, such as the chat template": lambda n, _: header(
+    "One of its strings, such as the chat template": lambda n, _: header(
         headers.key(b"a", Kind.STRING, headers.text(b"a" * n))
     ).metadata.text("a"),
 }

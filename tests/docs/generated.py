@@ -1,5 +1,6 @@
 """The parts of the manual that come from the code. `python -m tests.docs.generated` rewrites them."""
 
+import functools
 import re
 import tempfile
 
@@ -8,6 +9,7 @@ from appliance.settings.files import FROM_FILE
 from appliance.settings.policy import Policy
 from engine.settings import Settings, flag_name
 from engine.units import format_bytes, format_rate
+from tests.docs.limit_tables import LIMITS, limit_rows
 from tests.docs.pages import PAGES
 from tests.support.daemon import call_cli, environment
 from tests.support.shapes import MACHINES, R1, described, plan_on, shape_file, shape_graph
@@ -61,6 +63,10 @@ def daemon_settings():
     return table(("Setting", "Variable", "Meaning"), rows)
 
 
+def limits(name):
+    return table(("What", "Limit"), limit_rows(name))
+
+
 def predictions():
     def speed(machine, model):
         plan = plan_on(described(machine), shape_graph(model))
@@ -82,6 +88,7 @@ PARTS = {
     "model-settings": model_settings,
     "policy": policy,
     "daemon-settings": daemon_settings,
+    **{name: functools.partial(limits, name) for name in LIMITS},
     "predictions": predictions,
     "plan": lambda: start_of_plan(R1, "xeon6430-4090d", 3),
     "refusal": lambda: start_of_plan("qwen3-235b-a22b", "desktop-2080", 1),

@@ -8,7 +8,7 @@ import pytest
 
 from engine.families import FAMILIES
 from tests.docs.generated import PART, PARTS, regenerated
-from tests.docs.pages import PAGES, PRODUCT, ROOT, page, sources
+from tests.docs.pages import MANUAL, PAGES, PRODUCT, ROOT, page, sources
 
 VARIABLE = r"\bMOEBOX_[A-Z_]+"
 
@@ -17,6 +17,10 @@ def test_the_generated_parts_are_up_to_date():
     assert sorted(part[2] for each in PAGES for part in PART.finditer(each.text)) == sorted(PARTS)
     for each in PAGES:
         assert each.text == regenerated(each.text), "run `python -m tests.docs.generated`"
+
+
+def test_the_users_manual_stays_short():
+    assert sum(len(each.text.splitlines()) for each in MANUAL) <= 2400, "cut what a user never needs"
 
 
 @functools.cache
