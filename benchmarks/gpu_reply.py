@@ -107,7 +107,7 @@ def _greedy(backend: LoadedBackend, plan: Plan, prompt: list[int], tokenizer: To
 def _make_granite(path: Path) -> None:
     from huggingface_hub import snapshot_download
 
-    from engine.convert import convert
+    from engine.convert.conversion import convert
 
     try:
         folder = snapshot_download(GRANITE, allow_patterns=["*.json", "*.safetensors", "*.txt"])

@@ -71,11 +71,15 @@ def _download(library: Library, hub: Any, folder: Path) -> None:
     shape_gguf.write("small", shape, folder / "small.gguf", filled=False)
     hub.repos["org/small"] = {"small.gguf": (data := (folder / "small.gguf").read_bytes())}
     hub.revision("org/small")
-    job = library.pull(Ref("org/small"), None)
-    _seconds_until(0, lambda: library.job(job.id).stage != "checking" or library.job(job.id).state != "running")
-    seconds = _seconds_until(time.monotonic(), lambda: library.job(job.id).state != "running")
+    job = library.pulls.pull(Ref("org/small"), None)
+    _seconds_until(
+        0, lambda: library.pulls.job(job.id).stage != "checking" or library.pulls.job(job.id).state != "running"
+    )
+    seconds = _seconds_until(time.monotonic(), lambda: library.pulls.job(job.id).state != "running")
     mib = len(data) / MIB
-    print(f"download: {library.job(job.id).state}, {mib:.0f} MiB fetched and verified at {mib / seconds:.0f} MiB/s")
+    print(
+        f"download: {library.pulls.job(job.id).state}, {mib:.0f} MiB fetched and verified at {mib / seconds:.0f} MiB/s"
+    )
 
 
 def _seconds_until(start: float, condition: Callable[[], bool]) -> float:

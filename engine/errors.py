@@ -1,6 +1,10 @@
 """The one kind of error that is shown to a user in place of a traceback."""
 
+import difflib
 import re
+from collections.abc import Iterable
+
+EXIT_REFUSED = 2  # the status of a command that ends in a MoeboxError
 
 # Control characters, line separators, overrides of text direction, and a file name's undecodable bytes.
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -26,6 +30,17 @@ def has_controls(text: str) -> bool:
 def escaped(text: str) -> str:
     """Messages quote files and their names, which must not drive a terminal or forge a line of a log."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def suggestion(word: str, choices: Iterable[str], otherwise: str = "") -> str:
+    known = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(word[:200].lower(), known, n=1)
+    return f"did you mean {known[close[0]]}?" if close else otherwise or f"use one of {', '.join(known.values())}"
+
+
+def as_remedy(message: str) -> str:
+    """What pydantic says of a value, as a clause."""
+    return re.sub(r"^(Input|String)", "it", message.removeprefix("Value error, "))
 
 
 class GrammarError(MoeboxError):

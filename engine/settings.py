@@ -1,13 +1,12 @@
 """A model's settings, declared once. The flags, the control API and the console's form derive from this class."""
 
-import difflib
 import re
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
-from engine.errors import MoeboxError
+from engine.errors import MoeboxError, as_remedy, suggestion
 from engine.units import parse_size
 
 Isa = Literal["portable", "neon", "avx2", "avx512", "amx"]
@@ -108,10 +107,8 @@ def parse_settings(values: Mapping[str, object]) -> Settings:
         mistake = error.errors()[0]
     name = str(mistake["loc"][0])
     if name not in Settings.model_fields:
-        close = difflib.get_close_matches(name, Settings.model_fields, n=1)
-        remedy = f"did you mean {close[0]}?" if close else f"use one of {', '.join(Settings.model_fields)}"
-        raise MoeboxError(f"there is no setting named {name!r:.80}", remedy)
-    rule = mistake["msg"].removeprefix("Value error, ").replace("Input", "it", 1).replace("String", "it", 1)
+        raise MoeboxError(f"there is no setting named {name!r:.80}", suggestion(name, Settings.model_fields))
+    rule = as_remedy(mistake["msg"])
     if example := {"int_parsing": "32768", "float_parsing": "0.7"}.get(mistake["type"]):
         rule = f"write it in digits alone, as in {example}"
     elif mistake["type"] == "greater_than_equal":

@@ -1,60 +1,37 @@
 """The one reader of the YAML that people write: config files, machine files, profiles and rule files.
 
-A frozen dataclass is the schema. Every scalar is taken as text and judged by its field's type, so YAML's own guesses
-(that `550.120` is a number, or `no` a boolean) never apply.
+A frozen dataclass is the schema, and pydantic validates against it. Every scalar is given to it as text, so YAML's own
+guesses (that `550.120` is a number, or `no` a boolean) never apply.
 """
 
 import dataclasses
-import difflib
 import functools
-import json
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Any, Generic, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, Generic, TypeVar, get_args, get_origin, get_type_hints
 
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
-from engine.errors import MoeboxError
+from engine.errors import MoeboxError, as_remedy, suggestion
 from engine.settings import MAX_YAML_CHARS
-from engine.units import format_bytes
+from engine.text_file import read_text
 
 T = TypeVar("T")
+Location = tuple[str | int, ...]  # the keys and indexes that lead to a value
 
 MAX_DEPTH = 16
 MAX_VALUES = 100_000  # with every alias written out
-FAST_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-# Neither of these can be part of a value: a code fence, and tabs that begin a line which has no key.
-FILLER = re.compile(r"^(```\w* *$|\t[ \t]*+(?=#|$))", re.MULTILINE)
-# Only without spaces, and without a block of text whose own tabs would change, is it clear what tabs indent.
-NEEDS_SPACES = re.compile(r"^\t*+ ++[^#\s]|\s[|>][\d+-]{0,2}(?: ++#.{0,200}+)?[ \t]*+$", re.MULTILINE)
-# A block of text whose first line begins with a tab. That is YAML, and libyaml refuses it.
-TAB_FIRST = re.compile(r"[|>][+-]?(?: ++#.{0,200}+)?[ \n]++(?<= )\t")
+LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 # Where a space gives a line its place or sets off a value. To YAML, these others are letters.
 WIDE_SPACE = re.compile(r"[ \t]*+(?:-|(?:- ++)?\w++:)?([^\S \t]|[\u200b\u2060\ufeff])")
+STRAY_TABS = re.compile(r"^\t[ \t]*+(?=#|$)", re.MULTILINE)  # on a line with no value, only libyaml minds them
 NULL, MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+MAY_BE_EMPTY = (tuple, Mapping, object)  # elsewhere a missing value could widen a rule, or keep a default, unseen
 
-
-class Open:
-    """Marks a schema that has other programs' keys too. Those are skipped, unless they look like a misspelling."""
-
-
-def read_text(path: Path, max_bytes: int, remedy: str) -> str:
-    """The text of a file that a user has written."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(max_bytes + 1)
-        if len(data) > max_bytes:
-            raise MoeboxError(f"{path} is larger than {format_bytes(max_bytes)}", remedy)
-        return re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
-    except OSError as error:
-        raise MoeboxError(f"cannot read {path} ({error.strerror})", remedy) from error
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise MoeboxError(f"{path}, line {line}: this is not UTF-8 text", "save the file as UTF-8") from None
+_adapter = functools.cache(TypeAdapter[Any])
 
 
 def read_yaml_text(path: Path) -> str:
@@ -66,13 +43,22 @@ class Document(Generic[T]):
 
     def __init__(self, text: str, source: str, kind: type[T], defaults: T | None = None) -> None:
         self.source = source
-        self._lines: dict[tuple[int, str], int] = {}
+        self._nodes: dict[Location, tuple[yaml.Node, Any]] = {}  # each with its type in the schema
+        self._key_nodes: dict[Location, yaml.Node] = {}
         self._count = 0
-        self.value: T = self._build(self._compose(text), kind, "the file", defaults)
+        data = self._data(self._compose(text), kind, ())
+        if defaults and isinstance(data, dict):
+            data = vars(defaults) | data
+        try:
+            self.value: T = _adapter(kind).validate_python(data, extra="forbid")  # type: ignore[arg-type]
+        except ValidationError as error:
+            raise self._explain(error.errors(include_url=False)) from None
+        self._locations = dict(_locations(self.value, ()))
 
     def line(self, part: object, key: str = "") -> int:
         """Where one of the dataclasses within `value` begins, or where it has `key`."""
-        return self._lines[id(part), key]
+        at = self._locations[id(part)]
+        return _line((self._key_nodes[*at, key] if key else self._nodes[at][0]).start_mark)
 
     def error(self, part: object, cause: str, remedy: str, key: str = "") -> MoeboxError:
         return self.error_at(self.line(part, key), cause, remedy)
@@ -81,36 +67,24 @@ class Document(Generic[T]):
         return MoeboxError(f"{self.source}, line {line}: {cause}", remedy)
 
     def _compose(self, text: str) -> yaml.Node:
-        text = FILLER.sub("", text)
-        if not NEEDS_SPACES.search(text):
-            text = re.sub(r"(?m)^\t+", lambda tabs: tabs[0].expandtabs(2), text)
         if control := re.search(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", text):
             line = text.count("\n", 0, control.start()) + 1
             raise self.error_at(line, f"{control[0]!a} is not text", "give a YAML file, saved as UTF-8")
-        loader = yaml.SafeLoader if TAB_FIRST.search(text) else FAST_LOADER
+        text = STRAY_TABS.sub("", text)
         lines = dict(enumerate(text.splitlines()))  # those within a value are taken out as the parser passes them
         try:
-            self._check_events(yaml.parse(text, loader), lines)
+            self._check_events(yaml.parse(text, LOADER), lines)
             self._check_spaces(lines)
-            roots = [root for root in yaml.compose_all(text, loader) if root.tag != NULL]
+            roots: list[yaml.Node] = [root for root in yaml.compose_all(text, LOADER) if root.tag != NULL]
         except yaml.MarkedYAMLError as error:
             at = _line(error.problem_mark)
             self._check_spaces({index: line for index, line in lines.items() if index < at})
-            remedy = "line up the keys of one level, and close every quote and bracket"
-            if "escape" in str(error.problem):
-                remedy = "between double quotes, write a backslash twice"
-            elif re.match(" *\t", lines.get(at - 1, "")):
-                raise self.error_at(at, "this is indented with a tab", "indent it with spaces") from None
-            cause = f"this is not valid YAML ({error.problem}"
-            if error.context_mark and error.context:
-                cause += f", {error.context} from line {_line(error.context_mark)}"
-            raise self.error_at(at, f"{cause})", remedy) from None
+            raise self.error_at(at, *_syntax_error(error, lines.get(at - 1, ""))) from None
         if not roots:
             raise MoeboxError(f"{self.source} is empty", "check that it was saved, and is not all comments")
         if len(roots) > 1:
-            raise self.error_at(_line(roots[1].start_mark), "a second document begins", "remove the `---` above it")
-        root: yaml.Node = roots[0]
-        return root
+            raise self._wrong(roots[1], "a second document begins", "remove the `---` above it")
+        return roots[0]
 
     def _check_events(self, events: Iterable[Any], lines: dict[int, str]) -> None:
         """This comes first because libyaml builds a tree by recursion, with no limit."""
@@ -132,54 +106,30 @@ class Document(Generic[T]):
                 name = f"U+{ord(found[1]):04X} ({unicodedata.name(found[1]).lower()})"
                 raise self.error_at(index + 1, f"{name} stands where a plain space belongs", "type spaces in its place")
 
-    def _build(self, node: yaml.Node, kind: Any, name: str, defaults: object = None) -> Any:
+    def _data(self, node: yaml.Node, kind: Any, at: Location) -> Any:
+        """Text, lists and dicts. A key that is null is left out, and so is whatever lies within an `object`."""
         self._spend(node)
-        if get_origin(kind) in (Union, UnionType):
-            # None is what a key gets by being left out. Of the others, the node's own shape chooses.
-            kinds = [each for each in get_args(kind) if each is not NoneType]
-            kind = next((each for each in kinds if isinstance(node, _shape(each))), kinds[0])
+        self._nodes[at] = node, kind
+        if isinstance(node, yaml.ScalarNode):
+            return node.value
         if kind is object:
             return None
-        if dataclasses.is_dataclass(kind):
-            return self._record(node, kind, name, defaults)
-        if get_origin(kind) is Mapping:
-            entries = self._entries(node, name).items()
-            return {key: self._build(value, get_args(kind)[1], key) for key, (_, value) in entries}
-        if get_origin(kind) is tuple:
-            if not isinstance(node, yaml.SequenceNode):
-                raise self._wrong(node, f"{name} is not a list", "start each item with `- `, or write [a, b]")
-            return tuple(self._build(item, get_args(kind)[0], f"an item of {name}") for item in node.value)
-        return self._scalar(node, kind, name)
+        if isinstance(node, yaml.SequenceNode):
+            item_kind = get_args(kind)[0] if get_origin(kind) is tuple else object
+            return [self._data(item, item_kind, (*at, index)) for index, item in enumerate(node.value)]
+        data, fields = {}, _fields(kind)
+        for key, (key_node, value) in self._entries(node).items():
+            self._key_nodes[*at, key] = key_node
+            hint = get_args(kind)[1] if get_origin(kind) is Mapping else fields.get(key, object)
+            if value.tag != NULL or key not in fields:
+                data[key] = self._data(value, hint, (*at, key))
+            elif not (value.value or dataclasses.is_dataclass(hint) or (get_origin(hint) or hint) in MAY_BE_EMPTY):
+                raise self._wrong(key_node, f"{key} has no value", "give it one, or remove the key")
+        return data
 
-    def _record(self, node: yaml.Node, kind: Any, name: str, defaults: object) -> Any:
-        fields = _fields(kind)
-        values = dict(vars(defaults)) if defaults else {}
-        entries = self._entries(node, name)
-        for key, (key_node, value) in entries.items():
-            if key in fields:
-                field, hint = fields[key]
-                if value.tag != NULL:
-                    values[field.name] = self._build(value, hint, key)
-                elif not value.value and hint is not object and _shape(hint) is yaml.ScalarNode:
-                    # A list or a block may be empty, but a missing value could widen a rule, or keep a default, unseen.
-                    raise self._wrong(key_node, f"{key} has no value", "give it one, or remove the key")
-            elif not issubclass(kind, Open) or difflib.get_close_matches(key.lower(), fields, cutoff=0.75):
-                raise self._wrong(key_node, f"{key!r:.80} is not a key of {name}", suggestion(key, fields))
-        if missing := [
-            key
-            for key, (field, _) in fields.items()
-            if field.name not in values and field.default is field.default_factory is dataclasses.MISSING
-        ]:
-            keys = ", ".join(f"`{key}:`" for key in missing)
-            raise self._wrong(node, f"{name} has no {' and no '.join(missing)}", f"add {keys} with a value")
-        record = kind(**values)
-        self._lines[id(record), ""] = _line(node.start_mark)
-        self._lines |= {(id(record), key): _line(key_node.start_mark) for key, (key_node, _) in entries.items()}
-        return record
-
-    def _entries(self, node: yaml.Node, name: str, merges: int = 0) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+    def _entries(self, node: yaml.Node, merges: int = 0) -> dict[str, tuple[yaml.Node, yaml.Node]]:
         if not isinstance(node, yaml.MappingNode):
-            raise self._wrong(node, f"{name} has no keys", "write `key: value`, with a space after the colon")
+            raise self._wrong(node, "what `<<` merges has no keys", "give it the alias of a block of keys")
         if merges > MAX_DEPTH:
             raise self._wrong(node, f"this merges over {MAX_DEPTH} deep", "write it out in place of `<<`")
         own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
@@ -189,26 +139,46 @@ class Document(Generic[T]):
             if key_node.tag == MERGE:
                 for other in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     self._spend(other)
-                    for key, entry in self._entries(other, "what `<<` merges", merges + 1).items():
+                    for key, entry in self._entries(other, merges + 1).items():
                         merged.setdefault(key, entry)
-            elif (key := self._scalar(key_node, str, "a key")) in own:
+            elif not isinstance(key := key_node.value, str):
+                raise self._wrong(key_node, "a key is not a single value", "if it is text, put it in quotes")
+            elif key in own:
                 first = _line(own[key][0].start_mark)
                 raise self._wrong(key_node, f"{key!r:.80} is given twice, first on line {first}", "keep one")
             else:
                 own[key] = key_node, value
         return merged | own
 
-    def _scalar(self, node: yaml.Node, kind: Any, name: str) -> Any:
-        if not isinstance(node, yaml.ScalarNode):
-            raise self._wrong(node, f"{name} is not a single value", "if it is text, put it in quotes")
-        try:
-            return _adapter(kind).validate_python(node.value)
-        except ValidationError as error:
-            mistake = error.errors()[0]
-        remedy = re.sub(r"^(Input|String)", "it", mistake["msg"]).removeprefix("Value error, ").split(", unable")[0]
-        if mistake["type"] == "literal_error":
-            remedy = suggestion(node.value, get_args(kind))
-        raise self._wrong(node, f"{name} cannot be {node.value!r:.80}", remedy)
+    def _explain(self, errors: list[Any]) -> MoeboxError:
+        # A key may be missing because it is misspelt. Of a union's members, the one that got furthest was meant.
+        error = min(errors, key=lambda each: (each["type"] == "missing", -len(each["loc"])))
+        is_of_key = error["type"] in ("missing", "unexpected_keyword_argument")
+        at: Location = ()
+        for step in error["loc"][: -1 if is_of_key else None]:
+            at += (step,) if (*at, step) in self._nodes else ()  # the others name a union's member
+        node, kind = self._nodes[at]
+        name = f"an item of {_name(at[:-1])}" if at and isinstance(at[-1], int) else _name(at)
+        match error["type"]:
+            case "missing":
+                keys = [each["loc"][-1] for each in errors if each["loc"][:-1] == error["loc"][:-1]]
+                remedy = f"add {', '.join(f'`{key}:`' for key in keys)} with a value"
+                return self._wrong(node, f"{name} has no {' and no '.join(keys)}", remedy)
+            case "unexpected_keyword_argument":
+                key = error["loc"][-1]
+                cause = f"{key!r:.80} is not a key of {name}"
+                return self._wrong(self._key_nodes[*at, key], cause, suggestion(key, _fields(kind)))
+            case "tuple_type":
+                return self._wrong(node, f"{name} is not a list", "start each item with `- `, or write [a, b]")
+            case "dataclass_type" | "dict_type":
+                return self._wrong(node, f"{name} has no keys", "write `key: value`, with a space after the colon")
+            case _ if not isinstance(node, yaml.ScalarNode):
+                return self._wrong(node, f"{name} is not a single value", "if it is text, put it in quotes")
+            case "literal_error":
+                remedy = suggestion(node.value, re.findall("'(.*?)'", error["ctx"]["expected"]))
+            case _:
+                remedy = as_remedy(error["msg"]).split(", unable")[0]
+        return self._wrong(node, f"{name} cannot be {node.value!r:.80}", remedy)
 
     def _spend(self, node: yaml.Node) -> None:
         self._count += 1
@@ -219,29 +189,39 @@ class Document(Generic[T]):
         return self.error_at(_line(node.start_mark), cause, remedy)
 
 
-def suggestion(word: str, choices: Iterable[str], otherwise: str = "") -> str:
-    known = {choice.lower(): choice for choice in choices}
-    close = difflib.get_close_matches(word[:80].lower(), known, n=1)
-    return f"did you mean {known[close[0]]}?" if close else otherwise or f"use one of {', '.join(known.values())}"
-
-
-def _shape(kind: Any) -> type[yaml.Node]:
-    if dataclasses.is_dataclass(kind) or get_origin(kind) is Mapping:
-        return yaml.MappingNode
-    return yaml.SequenceNode if get_origin(kind) is tuple else yaml.ScalarNode
+def _syntax_error(error: yaml.MarkedYAMLError, line: str) -> tuple[str, str]:
+    if line.startswith("```"):
+        return "this is a code fence", "remove the lines that begin with ```"
+    if re.match(" *\t", line):
+        return "this is indented with a tab", "indent it with spaces; for a text that begins with a tab, write |2 for |"
+    context = f", {error.context} from line {_line(error.context_mark)}" if error.context and error.context_mark else ""
+    cause = f"this is not valid YAML ({error.problem}{context})"
+    if "escape" in str(error.problem):
+        return cause, "between double quotes, write a backslash twice"
+    return cause, "line up the keys of one level, and close every quote and bracket"
 
 
 def _line(mark: Any) -> int:
     return int(mark.line) + 1
 
 
-@functools.cache
-def _fields(kind: Any) -> dict[str, tuple[dataclasses.Field[Any], Any]]:
-    """By key. A field named after one of Python's keywords ends in an underscore, and its key does not."""
-    hints = get_type_hints(kind, include_extras=True)
-    return {field.name.removesuffix("_"): (field, hints[field.name]) for field in dataclasses.fields(kind)}
+def _name(at: Location) -> str:
+    return str(at[-1]) if at else "the file"
 
 
 @functools.cache
-def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+def _fields(kind: Any) -> dict[str, Any]:
+    """The type of each key, in a dataclass or in a union with one. The key of `class_` is `class`."""
+    records = filter(dataclasses.is_dataclass, (kind, *get_args(kind)))
+    return {name.removesuffix("_"): hint for record in records for name, hint in get_type_hints(record).items()}
+
+
+def _locations(value: object, at: Location) -> Iterator[tuple[int, Location]]:
+    """Where each dataclass lies, by its id."""
+    if isinstance(value, tuple):
+        for index, item in enumerate(value):
+            yield from _locations(item, (*at, index))
+    elif dataclasses.is_dataclass(value):
+        yield id(value), at
+        for name, item in vars(value).items():
+            yield from _locations(item, (*at, name))

@@ -14,7 +14,7 @@ blueprint = Blueprint("library", __name__)
 
 
 @blueprint.get("/models")
-def shelves() -> str:
+def page() -> str:
     return render_template("library/page.html", scan=services().library.scanned(), **_catalog(), **_holdings())
 
 
@@ -31,20 +31,20 @@ def folders() -> str:
 @blueprint.post("/models")
 def pull() -> ResponseReturnValue:
     services().library.pull(request.form.get("ref", ""), request.form.get("name", "").strip() or None)
-    return go_to(url_for(".shelves"))
+    return go_to(url_for(".page"))
 
 
 @blueprint.post("/scan")
 def scan() -> ResponseReturnValue:
     services().library.scan(trimmed(request.form.get("folder", "")) or None)
-    return stay_on(url_for(".shelves"))
+    return stay_on(url_for(".page"))
 
 
 @blueprint.post("/jobs/<job_id>/<any(pause, resume, cancel):verb>")
-def steer(job_id: str, verb: str) -> ResponseReturnValue:
+def control_job(job_id: str, verb: str) -> ResponseReturnValue:
     jobs = services().jobs
     {"pause": jobs.pause, "resume": jobs.resume, "cancel": jobs.cancel}[verb](job_id)
-    return stay_on(url_for(".shelves"))
+    return stay_on(url_for(".page"))
 
 
 def _catalog() -> dict[str, object]:

@@ -103,7 +103,7 @@ def restart(name: str) -> ResponseReturnValue:
 @blueprint.post("/remove/<path:name>")
 def remove(name: str) -> ResponseReturnValue:
     services().models.remove(name)
-    return go_to(url_for("console.library.shelves"))
+    return go_to(url_for("console.library.page"))
 
 
 def _forms(model: ModelView) -> dict[str, object]:

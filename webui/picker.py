@@ -15,7 +15,7 @@ blueprint = Blueprint("picker", __name__)
 @blueprint.get("/find")
 def page() -> ResponseReturnValue:
     if _query().startswith(("/", "~")):
-        return redirect(url_for("console.library.shelves", add=1, path=_query()))
+        return redirect(url_for("console.library.page", add=1, path=_query()))
     if is_ref(_query()):
         return render_template("library/repo.html", speeds=SPEEDS, **_repo(refresh="refresh" in request.args))
     return render_template("library/search.html", query=_query())

@@ -37,7 +37,7 @@ def error_page(error: MoeboxError) -> ResponseReturnValue:
     if not _from_htmx():
         return render_template("error.html", error=error), status_of(error)
     if isinstance(error, NotFound) and request.path.startswith("/partials/"):
-        return go_to(url_for("console.library.shelves"))  # the page's model has been removed
+        return go_to(url_for("console.library.page"))  # the page's model has been removed
     # With a 200, since to the page this is an answer to show, and not a failure for the browser to log.
     return render_template("_toast.html", error=error), {"HX-Retarget": "#toast", "HX-Reswap": "innerHTML"}
 

@@ -28,7 +28,7 @@ _HARMLESS = dict.fromkeys(_CONTROLS, "\ufffd") | {ord("\r"): ""}
 
 
 @dataclass(frozen=True)
-class Ending:
+class ReplyStats:
     finish_reason: str
     prompt_tokens: int
     prefill_tps: float
@@ -45,12 +45,12 @@ class Ending:
 
 
 @dataclass(frozen=True)
-class Thought:
+class Thinking:
     text: str
 
 
 Messages = list[dict[str, str]]
-Pieces = Generator[str | Thought | Ending, None, None]  # closing it cancels the reply
+Pieces = Generator[str | Thinking | ReplyStats, None, None]  # closing it cancels the reply
 Answer = Callable[[Messages], Pieces]
 
 
@@ -67,7 +67,7 @@ def chat(
     opening = [read_text(prompt_file, "--prompt-file")] if prompt_file else []
     # Path.exists would raise on a name that is too long for a file.
     is_file = os.path.exists(model) or model.startswith(("/", ".")) or model.endswith(".gguf")  # noqa: PTH110
-    with (_by_itself if is_file else _through_daemon)(model, settings) as answer:
+    with (_in_process if is_file else _through_daemon)(model, settings) as answer:
         _converse(answer, opening)
 
 
@@ -103,17 +103,19 @@ def _read_stream(lines: Iterator[str]) -> Pieces:
         for choice in chunk["choices"]:
             reason = choice["finish_reason"]
             delta = choice["delta"]
-            yield Thought(delta["reasoning_content"]) if "reasoning_content" in delta else delta.get("content", "")
+            yield Thinking(delta["reasoning_content"]) if "reasoning_content" in delta else delta.get("content", "")
         if usage := chunk.get("usage"):
             prefill_tps, decode_tps = chunk["timings"]["prefill_tps"], chunk["timings"]["decode_tps"]
             warnings = chunk.get("warnings", ())
-            yield Ending(reason, usage["prompt_tokens"], prefill_tps, usage["completion_tokens"], decode_tps, warnings)
+            yield ReplyStats(
+                reason, usage["prompt_tokens"], prefill_tps, usage["completion_tokens"], decode_tps, warnings
+            )
     if not reason:
         raise MoeboxError("the reply was cut off", "see `moebox logs`, and try again")
 
 
 @contextmanager
-def _by_itself(argument: str, settings: Settings) -> Iterator[Answer]:
+def _in_process(argument: str, settings: Settings) -> Iterator[Answer]:
     # Imported here, so that a chat through the daemon starts at once.
     from appliance.cli.local import plan_here, resolve_model
     from engine.server.generation.query import End, Query
@@ -130,10 +132,10 @@ def _by_itself(argument: str, settings: Settings) -> Iterator[Answer]:
                     case Text(text):
                         yield text
                     case Reasoning(text):
-                        yield Thought(text)
+                        yield Thinking(text)
                     case End(reason, done):
                         figures = done.prompt_tokens, done.prefill_tps, done.completion_tokens, done.decode_tps
-                        yield Ending(reason, *figures, ())  # the service has logged its warnings to stderr
+                        yield ReplyStats(reason, *figures, ())  # the service has logged its warnings to stderr
 
     path = resolve_model(argument)
     *_, plan = plan_here(path, settings)
@@ -186,9 +188,9 @@ def _print_reply(pieces: Pieces) -> str:
     try:
         with suppress(KeyboardInterrupt), closing(pieces):
             for piece in pieces:
-                if isinstance(piece, Ending):
+                if isinstance(piece, ReplyStats):
                     note = str(piece)
-                elif isinstance(piece, Thought):
+                elif isinstance(piece, Thinking):
                     thinking = True
                     typer.secho(piece.text.translate(_HARMLESS), dim=True, nl=False, err=True)
                 elif piece:

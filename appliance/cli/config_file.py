@@ -66,7 +66,7 @@ def export() -> None:
 
 
 def _check_files(declaration: Declaration) -> None:
-    from appliance.config.changes import read_local
+    from appliance.library.fetch import read_local
 
     for model in declaration.models:
         if (ref := parse_ref(model.source)).is_local:

@@ -17,9 +17,9 @@ def convert(
     kind: Annotated[OutputType, typer.Option("--type", case_sensitive=False, help="The type of the weights.")],
 ) -> None:
     """Convert a safetensors checkpoint to GGUF."""
-    import engine.convert
+    from engine.convert import conversion
 
     with show_progress() as show:
-        notes = engine.convert.convert(source, out, kind, functools.partial(show, "converting"))
+        notes = conversion.convert(source, out, kind, functools.partial(show, "converting"))
     warn(*notes)
     print(f"Wrote {out} ({format_bytes(out.stat().st_size)})")

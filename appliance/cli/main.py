@@ -13,7 +13,7 @@ import signal
 import sys
 from typing import TYPE_CHECKING, cast
 
-from engine.errors import MoeboxError
+from engine.errors import EXIT_REFUSED, MoeboxError
 
 if TYPE_CHECKING:
     from typer.core import TyperCommand
@@ -49,7 +49,6 @@ COMMANDS = {
     "perplexity": ("measure", "Measure a model's perplexity on a text."),
     "doctor": ("doctor", "Check the CPU kernels, each GPU and Docker, for a bug report."),
 }
-USERS_MISTAKE = 2
 
 
 def main() -> None:
@@ -87,7 +86,7 @@ def _refuse(error: MoeboxError) -> int:
         with contextlib.suppress(OSError):
             sys.stdout.close()  # or the exit would try again, and complain
     print(f"moebox: {error}", file=sys.stderr)
-    return USERS_MISTAKE
+    return EXIT_REFUSED
 
 
 def _explain(error: OSError) -> MoeboxError:
@@ -148,8 +147,8 @@ def _run(name: str, arguments: tuple[str, ...]) -> int:
         # Not Typer's own main, which has other forms and statuses for a mistake and for a closed pipe.
         with command.make_context(f"moebox {name}", words) as context:
             command.invoke(context)
-    except typer.Exit as ending:
-        return ending.exit_code
+    except typer.Exit as stop:
+        return stop.exit_code
     except typer.TyperException as error:
         cause = error.format_message().replace("Value error, ", "").replace("Input should", "it should")
         cause = " ".join(cause.split()).rstrip(".")

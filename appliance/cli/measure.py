@@ -34,8 +34,9 @@ def bench(
     from appliance.cli.local import plan_here, resolve_model
     from appliance.hardware.card_speeds import record_benchmark
     from appliance.home import Home
+    from engine.layout.constants import PAGE_TOKENS
     from engine.measure.speed import Workload, measure_speed
-    from engine.planner.sizing import DEFAULT_CHUNK, PAGE_TOKENS
+    from engine.planner.sizing import DEFAULT_CHUNK
 
     work = Workload(prompt, generate, depth, batch, repeat)
     context = work.context(settings.chunk_size or DEFAULT_CHUNK)
@@ -63,8 +64,11 @@ def perplexity(
     from engine.backends.choice import load_backend
     from engine.measure.perplexity import OUTPUTS, cut_windows, running_perplexity
     from engine.text.tokenizer import Tokenizer
+    from engine.text_file import read_text
 
-    content = _read_text(text)
+    content = read_text(text, 4 * MAX_TEXT_CHARS, "give a text file, or a part of a long one")  # 4 bytes a character
+    if len(content) > MAX_TEXT_CHARS:
+        raise MoeboxError(f"{text} is longer than the limit of {MAX_TEXT_CHARS:,} characters", "give a part of it")
     file, graph, plan = plan_here(resolve_model(model), _at_least(settings, context=window), outputs=OUTPUTS)
     windows = cut_windows(Tokenizer(file.metadata), content, window)[:chunks]
     if chunks and len(windows) < chunks:
@@ -83,19 +87,6 @@ def _at_least(settings: Settings, **needs: int) -> Settings:
         if (given := getattr(settings, name) or need) < need:
             raise MoeboxError(f"this needs {flag_name(name)} {need}, not {given}", "raise it, or leave it out")
     return parse_settings(needs | settings.model_dump(exclude_none=True))
-
-
-def _read_text(path: Path) -> str:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            content = file.read(MAX_TEXT_CHARS + 1)
-    except OSError as error:
-        raise MoeboxError(f"cannot read {path} ({error.strerror})", "give the path of a text file") from error
-    except UnicodeDecodeError as error:
-        raise MoeboxError(f"{path} is not UTF-8 text", "save it as UTF-8") from error
-    if len(content) > MAX_TEXT_CHARS:
-        raise MoeboxError(f"{path} is longer than the limit of {MAX_TEXT_CHARS:,} characters", "give a part of it")
-    return content
 
 
 def _describe(speed: "Speed") -> str:

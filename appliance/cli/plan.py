@@ -25,7 +25,7 @@ def plan(
     Exits with 0 if it fits, and 3 if not.
     """
     from appliance.cli.plan_report import report
-    from appliance.cli.plan_subject import make_plan
+    from appliance.cli.plan_source import make_plan
 
     made = make_plan(model, settings, hardware)
     print(made.model_dump_json(indent=2, ensure_ascii=True) if as_json else "\n".join(report(made)))

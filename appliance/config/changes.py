@@ -3,24 +3,36 @@
 What the last file named, and this one does not, is undone: a setting is cleared, a key revoked, and a model stopped.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import TypeVar
 
+from appliance.config.applied import Applied
 from appliance.config.checks import check_aliases, check_declaration
-from appliance.config.declaration import ADMIN, Declaration, DeclaredKey, DeclaredModel
-from appliance.config.present import Present
-from appliance.library.fetch import in_place
-from appliance.library.refs import Ref, parse_ref
-from appliance.settings.daemon import MASK, VARIABLES, parse_setting
+from appliance.config.declaration import ADMIN, Declaration, DeclaredKey, DeclaredModel, Launch
+from appliance.library.fetch import read_local
+from appliance.library.refs import parse_ref
+from appliance.settings.daemon import MASK, VARIABLES, DaemonSettings, parse_setting
 from appliance.settings.policy import Policy, parse_policy
 from appliance.store import StoredModel
 from engine.errors import MoeboxError
-from engine.modelfile.checkpoints import file_names, is_checkpoint
-from engine.modelfile.model import open_model
 from engine.settings import Settings
 
 Part = TypeVar("Part", Settings, Policy)
+
+
+@dataclass(frozen=True)
+class CurrentState:
+    """What a config file is compared with, and what an export is written from."""
+
+    applied: Applied
+    launch: Launch
+    settings: DaemonSettings
+    variables: Mapping[str, str]  # by setting, the variable that fixes it
+    is_admin_key_given: bool  # in MOEBOX_API_KEY
+    keys: Mapping[str, DeclaredKey]  # each with its hash
+    models: Mapping[str, StoredModel]
+    pulls: Mapping[str, str]  # the source of each that is unfinished
 
 
 @dataclass(frozen=True)
@@ -34,21 +46,21 @@ class Changes:
     summary: list[str] = field(default_factory=list)  # it quotes no value of a secret
 
 
-def compare(declaration: Declaration, present: Present) -> Changes:
+def compare(declaration: Declaration, current: CurrentState) -> Changes:
     check_declaration(declaration)
     changes = Changes()
-    _compare_settings(declaration, present, changes)
-    _compare_keys(declaration, present, changes)
+    _compare_settings(declaration, current, changes)
+    _compare_keys(declaration, current, changes)
     for model in declaration.models:
         with declaration.at("model", model.name, "source"):
-            _compare_model(model, present, changes)
-    for dropped in present.applied.models:
-        if not declaration.model(dropped.name) and (stored := present.models.get(dropped.name)):
+            _compare_model(model, current, changes)
+    for dropped in current.applied.models:
+        if not declaration.model(dropped.name) and (stored := current.models.get(dropped.name)):
             undone = DeclaredModel(name=dropped.name, source=dropped.source, start=False if dropped.start else None)
             _change_model(stored, as_declared(stored, undone, dropped), changes)
     policies = {model.name: parse_policy(model.policy) for model in declaration.models}
     check_aliases(
-        declaration, policies | {each.name: each.policy for each in (*present.models.values(), *changes.models)}
+        declaration, policies | {each.name: each.policy for each in (*current.models.values(), *changes.models)}
     )
     return changes
 
@@ -65,53 +77,42 @@ def as_declared(stored: StoredModel, model: DeclaredModel, earlier: DeclaredMode
     return replace(stored, settings=changed(stored.settings), policy=changed(stored.policy), should_run=should_run)
 
 
-def read_local(name: str, ref: Ref) -> StoredModel | None:
-    """The model at a path, unless that is a checkpoint, which has yet to be converted."""
-    path = Path(ref.location)
-    if is_checkpoint(file_names(path)):
-        return None
-    model = open_model(path)
-    if ref.quant:
-        raise MoeboxError(f"{path} is GGUF already, and is never re-quantised", f"leave out :{ref.quant}")
-    return in_place(name, ref, model)
-
-
-def _compare_settings(declaration: Declaration, present: Present, changes: Changes) -> None:
-    dropped = {name: "" for name in present.applied.settings if name not in present.variables}
+def _compare_settings(declaration: Declaration, current: CurrentState, changes: Changes) -> None:
+    dropped = {name: "" for name in current.applied.settings if name not in current.variables}
     for name, text in (dropped | declaration.settings).items():
-        now, is_masked = getattr(present.settings, name), isinstance(text, str) and MASK in text
-        if (is_masked or name in present.variables) and name not in present.applied.settings:
+        now, is_masked = getattr(current.settings, name), isinstance(text, str) and MASK in text
+        if (is_masked or name in current.variables) and name not in current.applied.settings:
             changes.unowned.append(name)
         with declaration.at("daemon", name):
             if is_masked:
-                if now and text in (MASK, getattr(present.settings.masked(), name)):
+                if now and text in (MASK, getattr(current.settings.masked(), name)):
                     continue
                 cause = f"the variable {VARIABLES[name].name} is empty or not set, and the daemon has no such {name}"
                 raise MoeboxError(cause, "put the secret in it, or take this line out")
             if (value := parse_setting(name, text)) == now:
                 continue
-            if variable := present.variables.get(name):
+            if variable := current.variables.get(name):
                 raise MoeboxError(f"{variable} gives the daemon another {name}", "remove one of the two")
         changes.settings[name] = value
         changes.summary.append(f"{'set' if value else 'clear'} {name}")
 
 
-def _compare_keys(declaration: Declaration, present: Present, changes: Changes) -> None:
-    for key in present.applied.keys:
-        if key.name != ADMIN and key.name in present.keys and not declaration.owns_key(key.name):
+def _compare_keys(declaration: Declaration, current: CurrentState, changes: Changes) -> None:
+    for key in current.applied.keys:
+        if key.name != ADMIN and key.name in current.keys and not declaration.owns_key(key.name):
             changes.revoked.append(key.name)
             changes.summary.append(f"revoke the key {key.name}")
     others = {
         key.sha256: name
-        for name, key in present.keys.items()
+        for name, key in current.keys.items()
         if not declaration.owns_key(name) and name not in changes.revoked
     }
     for key in declaration.keys:
-        now, digest = present.keys.get(key.name), key.digest()
+        now, digest = current.keys.get(key.name), key.digest()
         if now and (now.scope, now.sha256) == (key.scope, digest):
             continue
         with declaration.at("key", key.name):
-            if key.name == ADMIN and present.is_admin_key_given:
+            if key.name == ADMIN and current.is_admin_key_given:
                 raise MoeboxError("MOEBOX_API_KEY gives the daemon another admin key", "remove one of the two")
             if digest in others:
                 raise MoeboxError(
@@ -121,13 +122,13 @@ def _compare_keys(declaration: Declaration, present: Present, changes: Changes) 
         changes.summary.append(f"{'replace' if now else 'add'} the key {key.name}")
 
 
-def _compare_model(model: DeclaredModel, present: Present, changes: Changes) -> None:
-    name, ref, stored = model.name, parse_ref(model.source), present.models.get(model.name)
-    earlier = present.applied.model(name)
+def _compare_model(model: DeclaredModel, current: CurrentState, changes: Changes) -> None:
+    name, ref, stored = model.name, parse_ref(model.source), current.models.get(model.name)
+    earlier = current.applied.model(name)
     if stored and ref.covers(parse_ref(stored.source)):
         _change_model(stored, as_declared(stored, model, earlier), changes)
         return
-    pulling = present.pulls.get(name)
+    pulling = current.pulls.get(name)
     if pulling and not ref.covers(parse_ref(pulling)):
         raise _taken(name, f"an unfinished pull of {pulling}")
     local = read_local(name, ref) if ref.is_local else None

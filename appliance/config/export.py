@@ -5,8 +5,8 @@ from typing import Any
 
 import yaml
 
+from appliance.config.changes import CurrentState
 from appliance.config.declaration import ADMIN, DeclaredKey, DeclaredModel
-from appliance.config.present import Present
 from appliance.settings.daemon import VARIABLES
 from appliance.store import StoredModel
 
@@ -26,24 +26,24 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
-def export(present: Present) -> str:
-    origins = {place: origin.model_dump(exclude_none=True) for place, origin in present.applied.origins.items()}
-    daemon: dict[str, Any] = present.launch.model_dump(exclude_none=True)
-    shown = present.settings.masked()
-    for name, value in present.settings:
+def export(current: CurrentState) -> str:
+    origins = {place: origin.model_dump(exclude_none=True) for place, origin in current.applied.origins.items()}
+    daemon: dict[str, Any] = current.launch.model_dump(exclude_none=True)
+    shown = current.settings.masked()
+    for name, value in current.settings:
         if value:
             plain = value if value == getattr(shown, name) else {"env": VARIABLES[name].name}
             daemon[name] = origins.get(f"daemon {name}", plain)
     keys = [
         _key(key, origin or {"sha256": key.sha256})
-        for name, key in present.keys.items()
+        for name, key in current.keys.items()
         # A key that someone chose may be short, and so could be found from its hash.
         if (origin := origins.get(f"key {name}")) or name != ADMIN
     ]
-    awaited = [model for model in present.applied.models if model.name in present.applied.awaited]
+    awaited = [model for model in current.applied.models if model.name in current.applied.awaited]
     models = [
-        *map(_model, present.models.values()),
-        *(_awaited(each) for each in awaited if each.name not in present.models),
+        *map(_model, current.models.values()),
+        *(_awaited(each) for each in awaited if each.name not in current.models),
     ]
     sections = {"daemon": daemon, "keys": keys, "models": models}
     return yaml.dump(sections, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 30)

@@ -7,11 +7,10 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from appliance.cli.main import USERS_MISTAKE
 from appliance.config.file import VARIABLE, Reader, is_inline
 from appliance.config.schema import Secret, given
 from appliance.settings.files import FROM_FILE
-from engine.errors import MoeboxError
+from engine.errors import EXIT_REFUSED, MoeboxError
 
 
 def needs(reader: Reader) -> Iterator[tuple[str, object]]:
@@ -36,4 +35,4 @@ if __name__ == "__main__":
             print(kind, str(value).replace("\n", r"\n"), sep="=")
     except MoeboxError as error:
         print(f"moebox: {error}", file=sys.stderr)
-        sys.exit(USERS_MISTAKE)
+        sys.exit(EXIT_REFUSED)

@@ -8,8 +8,9 @@ from typing import Any
 import yaml
 
 from appliance.hardware.cpu import ARCHES, misspelt_flag
+from engine.errors import suggestion
 from engine.planner.machine import Machine, Node, parse_cpu_list
-from engine.yaml_file import Document, read_yaml_text, suggestion
+from engine.yaml_file import Document, read_yaml_text
 
 MAX_NODES = MAX_GPUS = 64
 MAX_RANGES = 1024  # in a list of CPUs
@@ -28,16 +29,8 @@ def read_machine(path: Path) -> Machine:
 
 def machine_to_dict(machine: Machine) -> dict[str, Any]:
     """What is unknown or unlimited is left out."""
-    return _known(
-        {
-            "cpu": _known(asdict(machine.cpu)) | {"flags": list(machine.cpu.flags)},
-            "nodes": [_known(asdict(node)) for node in machine.nodes],
-            "limits": _known(asdict(machine.limits)) or None,
-            "driver": machine.driver,
-            "gpus": [_known(asdict(gpu)) for gpu in machine.gpus],
-            "notes": list(machine.notes) or None,
-        }
-    )
+    fields = asdict(machine, dict_factory=_known)
+    return {name: value for name, value in fields.items() if value or name not in ("limits", "notes")}
 
 
 def machine_to_yaml(machine: Machine) -> str:
@@ -48,8 +41,8 @@ def machine_to_yaml(machine: Machine) -> str:
     return text + (yaml.safe_dump(notes, width=float("inf")) if notes else "")
 
 
-def _known(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}
+def _known(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in fields if value is not None}
 
 
 def _mistakes(machine: Machine) -> Iterator[Mistake]:

@@ -30,7 +30,7 @@ class NodeRates(BaseModel):
     int8_gops: Rate
 
 
-class Reading(BaseModel):
+class ProbeResult(BaseModel):
     nodes: tuple[NodeRates | None, ...]  # None for a node that gets no threads
     others_cpus: float  # what other processes kept busy meanwhile
 
@@ -91,7 +91,7 @@ def _idle_cpus(machine: Machine) -> float:
     return min(0.75, len(allowed_cpus(machine)) / 4)
 
 
-def _run(machine: Machine) -> Reading:
+def _run(machine: Machine) -> ProbeResult:
     described = TypeAdapter(Machine).dump_json(Machine(machine.cpu, machine.nodes, machine.limits)).decode()
     try:
         with start_child("appliance.hardware.probe_child", described) as child:
@@ -105,7 +105,7 @@ def _run(machine: Machine) -> Reading:
         raise MoeboxError(f"the probe could not start ({error.strerror})", AGAIN) from error
     last_line = output.decode(errors="replace").strip().rpartition("\n")[2]
     try:
-        return Reading.model_validate_json(last_line)
+        return ProbeResult.model_validate_json(last_line)
     except ValidationError:
         raise MoeboxError(f"the probe {describe_exit(child.returncode)} ({last_line:.200})", AGAIN) from None
 
@@ -117,15 +117,15 @@ def _file(machine: Machine, home: Home) -> Path:
     return home.probes / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
 
 
-def _kept(machine: Machine, home: Home) -> Reading | None:
+def _kept(machine: Machine, home: Home) -> ProbeResult | None:
     with contextlib.suppress(OSError, ValidationError):  # a damaged result is measured again
-        reading = Reading.model_validate_json(_file(machine, home).read_bytes())
+        reading = ProbeResult.model_validate_json(_file(machine, home).read_bytes())
         if len(reading.nodes) == len(machine.nodes):
             return reading
     return None
 
 
-def _keep(file: Path, reading: Reading) -> None:
+def _keep(file: Path, reading: ProbeResult) -> None:
     for folder in (file.parent.parent, file.parent):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=file.parent) as drafts:
@@ -134,7 +134,7 @@ def _keep(file: Path, reading: Reading) -> None:
         draft.replace(file)
 
 
-def _filled(machine: Machine, reading: Reading) -> Machine:
+def _filled(machine: Machine, reading: ProbeResult) -> Machine:
     pairs = zip(machine.nodes, reading.nodes, strict=True)
     return replace(machine, nodes=tuple(replace(node, **dict(rates or {})) for node, rates in pairs))
 

@@ -1,4 +1,4 @@
-"""The probe's process. Its argument is a Machine, and it prints a Reading, both in JSON."""
+"""The probe's process. Its argument is a Machine, and it prints a ProbeResult, both in JSON."""
 
 import os
 import sys
@@ -8,21 +8,21 @@ from functools import partial
 from pydantic import TypeAdapter
 
 from appliance.hardware.load import LoadMeter
-from appliance.hardware.probe import NodeRates, Reading, allowed_cpus, probe_bytes
+from appliance.hardware.probe import NodeRates, ProbeResult, allowed_cpus, probe_bytes
 from engine.backends.cpu import _native
 from engine.backends.cpu.memory import allocate
 from engine.planner.machine import Machine, Node, parse_cpu_list
 from engine.planner.threads import choose_threads
 
 
-def take_reading(machine: Machine) -> Reading:
+def take_reading(machine: Machine) -> ProbeResult:
     meter = LoadMeter(allowed_cpus(machine))
     shares = {each.node: each.threads for each in choose_threads(machine, None).nodes}
     threads = [shares.get(index, 0) for index in range(len(machine.nodes))]
     # Nodes work at the same time in decode, so they do here.
     with ThreadPoolExecutor(len(shares)) as pool:
         nodes = tuple(pool.map(partial(_measure, machine), machine.nodes, threads))
-    return Reading(nodes=nodes, others_cpus=meter.read())
+    return ProbeResult(nodes=nodes, others_cpus=meter.read())
 
 
 def _measure(machine: Machine, node: Node, threads: int) -> NodeRates | None:

@@ -11,10 +11,10 @@ from pydantic import AfterValidator, Field
 
 import profiles
 from appliance.hardware.cpu import FLAGS
-from engine.errors import MoeboxError
+from engine.errors import MoeboxError, suggestion
 from engine.planner.machine import Capability, Mebibytes, Name, Rate, Sentence
 from engine.settings import Isa
-from engine.yaml_file import Document, read_yaml_text, suggestion
+from engine.yaml_file import Document, read_yaml_text
 
 SHIPPED = Path(profiles.__file__).parent
 SUFFIXES = (".yaml", ".yml")

@@ -11,7 +11,9 @@ from appliance.children import describe_exit, start_child
 from appliance.library.hubs.hub import Hub, Listing, RemoteFile
 from appliance.library.job import Job
 from appliance.library.refs import AUTO
-from engine.convert import KINDS, check_config, checkpoint_files
+from engine.convert.checkpoint import checkpoint_files
+from engine.convert.encoding import KINDS
+from engine.convert.families import check_config
 from engine.errors import MoeboxError
 from engine.modelfile.checkpoints import CONFIG, DEFAULT_KIND
 from engine.units import MIB

@@ -13,7 +13,7 @@ from appliance.home import Home
 from appliance.library.conversion import conversion_kind, convert_in_child, converted_bytes, read_checkpoint
 from appliance.library.download import download, saved_bytes
 from appliance.library.hubs import open_hub
-from appliance.library.hubs.connection import UNATTENDED
+from appliance.library.hubs.connection import BACKGROUND
 from appliance.library.hubs.hub import Gone, Hub, Listing
 from appliance.library.job import Job
 from appliance.library.quants import choose_quant, name_quants, selected
@@ -36,7 +36,7 @@ from engine.units import format_bytes
 CONVERTED = "converted"
 
 
-class NoRoom(MoeboxError):
+class NoSpace(MoeboxError):
     """The disk is too small for the rest of a pull."""
 
 
@@ -53,21 +53,18 @@ class Fetch:
 
     def run(self) -> StoredModel:
         """A local GGUF file is only checked, and stays where it is."""
-        ref, local = self.ref, Path(self.ref.location)
+        ref = self.ref
         # An earlier run's conversion cannot be resumed, and would count against the free space.
         shutil.rmtree(self.home.download_folder(self.name) / CONVERTED, ignore_errors=True)
         if not ref.is_local:
             pin, folder = self._download(), unfinished(self.home, self.name).files
             quant = pin.quant
             made = folder / pin.files[0].safe_path() if pin.converted_bytes is None else self._convert(folder, quant)
-        elif is_checkpoint(file_names(local)):
-            quant = conversion_kind(ref.quant)
-            made = self._convert(local, quant)
+        elif local := read_local(self.name, ref):
+            return local
         else:
-            model = open_model(local)
-            if ref.quant:
-                raise MoeboxError(f"{local} is GGUF already, and is never re-quantised", f"leave out :{ref.quant}")
-            return in_place(self.name, ref, model)
+            quant = conversion_kind(ref.quant)
+            made = self._convert(Path(ref.location), quant)
         model, target = open_model(made), self.home.model_file(self.name)
         architecture = runnable_graph(model).architecture
         self.job.check()
@@ -95,7 +92,7 @@ class Fetch:
 
     @contextlib.contextmanager
     def _hub(self) -> Iterator[Hub]:
-        with open_hub(self.ref.hub, self.home, UNATTENDED) as hub, self.job.woken_by(hub.connection.abort):
+        with open_hub(self.ref.hub, self.home, BACKGROUND) as hub, self.job.woken_by(hub.connection.abort):
             self.job.warn(hub.warnings)
             yield hub
 
@@ -119,7 +116,7 @@ class Fetch:
         free, others = shutil.disk_usage(work.folder).free, self.others_need()
         if needed > max(free - others, 0):
             promised = f", of which other pulls need {format_bytes(others)}" if others else ""
-            raise NoRoom(
+            raise NoSpace(
                 f"the model needs {format_bytes(needed)} more in {work.folder.parent}, "
                 f"and {format_bytes(free)} is free{promised}",
                 "free some space, or set MOEBOX_HOME to a folder on a larger disk",
@@ -134,6 +131,17 @@ class Fetch:
         return out
 
 
+def read_local(name: str, ref: Ref) -> StoredModel | None:
+    """The model at a path, unless that is a checkpoint, which has yet to be converted."""
+    path = Path(ref.location)
+    if is_checkpoint(file_names(path)):
+        return None
+    model = open_model(path)
+    if ref.quant:
+        raise MoeboxError(f"{path} is GGUF already, and is never re-quantised", f"leave out :{ref.quant}")
+    return in_place(name, ref, model)
+
+
 def in_place(name: str, ref: Ref, model: ModelFile) -> StoredModel:
     return StoredModel(name, str(ref), model.paths[0], model.size_bytes, runnable_graph(model).architecture)
 
@@ -144,7 +152,7 @@ def read_remote(ref: Ref, machine: Machine | None) -> tuple[str, ModelFile, dict
     `auto` is the quant that a pull would take, here or on `machine`. Where none fits, it is the smallest.
     """
     home, wanted = Home.from_environment(), ref.quant
-    with open_hub(ref.hub, home, UNATTENDED) as hub:
+    with open_hub(ref.hub, home, BACKGROUND) as hub:
         listing = hub.listing(ref.location)
         if wanted == AUTO and machine:
             view = survey(hub, listing, lambda: (machine, choose_profile(machine), NOTHING))

@@ -1,4 +1,4 @@
-"""The library's one face: pulls, the quant picker, search, the catalog and scans."""
+"""Finding models and adding them to the library: pulls, the quant picker, search, the catalog and scans."""
 
 import contextlib
 import math
@@ -10,7 +10,7 @@ from appliance.home import Home
 from appliance.library.catalog import rank_catalog
 from appliance.library.fetch import delete_model
 from appliance.library.hubs import open_hub
-from appliance.library.hubs.connection import BRIEF
+from appliance.library.hubs.connection import NO_RETRIES
 from appliance.library.names import as_name, by_name, default_name, free_name, pulled_from
 from appliance.library.picker import Picker
 from appliance.library.pulls import Pulls, explained
@@ -33,7 +33,7 @@ class Library:
     def __init__(self, home: Home, store: Store, host: Detect | None = None) -> None:
         """Resumes the pulls, and scans the library folders. `host` describes the workers' machine, as in planning."""
         self._home, self._store, self._host = home, store, host
-        self._pulls = Pulls(home, store, host)
+        self.pulls = Pulls(home, store, host)
         self._picker = Picker(home, host)
         self._scanner = Scanner(home, store, self._adopt)
         self._scanner.start(None)
@@ -43,33 +43,16 @@ class Library:
     def close(self) -> None:
         self._scanner.close()
         self._picker.close()
-        self._pulls.close()
+        self.pulls.close()
 
     def parse(self, text: str) -> Ref:
         """Knows the pages of the mirrors in the settings."""
         settings = read_settings(self._home)
         return parse_ref(text, {"huggingface": settings.hf_endpoint, "modelscope": settings.modelscope_endpoint})
 
-    def pull(self, ref: Ref, name: str | None) -> JobView:
-        return self._pulls.pull(ref, name)
-
-    def jobs(self) -> list[JobView]:
-        return self._pulls.jobs()
-
-    def job(self, job_id: str) -> JobView:
-        return self._pulls.job(job_id)
-
-    def pause(self, job_id: str) -> JobView:
-        return self._pulls.pause(job_id)
-
-    def resume(self, job_id: str) -> JobView:
-        return self._pulls.resume(job_id)
-
-    def cancel(self, job_id: str) -> JobView:
-        return self._pulls.cancel(job_id)
-
-    def discard_pull(self, wanted: str) -> bool:
-        return self._pulls.discard(wanted)
+    def pull(self, ref: str, name: str | None = None) -> JobView:
+        """Starts a job, or joins the one that is doing the same. The model is listed once the job is done."""
+        return self.pulls.pull(self.parse(ref), name)
 
     def delete_file(self, model: StoredModel) -> None:
         """Only a file that Moebox made has a QUANT in its source. The user's own is never deleted."""
@@ -83,11 +66,12 @@ class Library:
             raise MoeboxError(
                 f"cannot search for {text!r:.80}", f"give a part of a name, of up to {MAX_SEARCH_CHARS} characters"
             )
-        with open_hub(hub, self._home, BRIEF) as opened:
+        with open_hub(hub, self._home, NO_RETRIES) as opened:
             hits = opened.search(words)
         return sorted(filter(_is_repo, hits), key=lambda hit: hit.supported is False)
 
     def quants(self, ref: str, min_tps: float = MIN_TPS, refresh: bool = False) -> RepoView:
+        """What is known so far. The first call starts reading the repo."""
         repo = self.parse(ref).with_quant(None)
         if repo.is_local:
             raise MoeboxError(f"{repo} is a path, and only a repo has quants", "pull it, or scan its folder")
@@ -95,12 +79,12 @@ class Library:
             raise MoeboxError(f"the speed to aim for cannot be {min_tps}", "give a number of tokens/s, 0 or more")
         view, taken = self._picker.view(repo, refresh), self._names()
         pulled = pulled_from(self._store.models(), repo)
-        begun = {job.source.lower(): job.model for job in self._pulls.unfinished()}
+        begun = {job.source.lower(): job.model for job in self.pulls.unfinished()}
 
         def named(row: QuantView) -> QuantView:
             pulled_as = next((model.name for model in pulled_from(pulled, repo.with_quant(row.quant))), None)
-            wishes = [default_name(repo), as_name(f"{default_name(repo)}:{row.quant}")]
-            name = pulled_as or begun.get(row.ref.lower()) or free_name(wishes, taken)
+            candidates = [default_name(repo), as_name(f"{default_name(repo)}:{row.quant}")]
+            name = pulled_as or begun.get(row.ref.lower()) or free_name(candidates, taken)
             return row.model_copy(update={"name": name, "pulled_as": pulled_as})
 
         view = view.model_copy(update={"quants": tuple(map(named, view.quants)), "min_tps": min_tps})
@@ -124,6 +108,7 @@ class Library:
         return list(map(marked, self._ranked))
 
     def scan(self, folder: str | None = None) -> ScanView:
+        """Starts adding the models of the library's folders, or of this one, where they are."""
         self._scanner.start(folder)
         return self.scanned()
 
@@ -131,11 +116,11 @@ class Library:
         return self._scanner.view()
 
     def _names(self) -> set[str]:
-        return by_name(self._store.models()).keys() | {job.model for job in self._pulls.unfinished()}
+        return by_name(self._store.models()).keys() | {job.model for job in self.pulls.unfinished()}
 
-    def _adopt(self, model: StoredModel, wishes: list[str]) -> StoredModel:
-        with self._pulls.lock:
-            self._store.add_model(named := replace(model, name=free_name(wishes, self._names())))
+    def _adopt(self, model: StoredModel, candidates: list[str]) -> StoredModel:
+        with self.pulls.lock:
+            self._store.add_model(named := replace(model, name=free_name(candidates, self._names())))
         return named
 
 

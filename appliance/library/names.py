@@ -1,6 +1,5 @@
 """The names of the models in the library."""
 
-import difflib
 import itertools
 import re
 from collections.abc import Collection, Sequence
@@ -9,7 +8,7 @@ from pathlib import Path
 from appliance.errors import Conflict, NotFound
 from appliance.library.refs import Ref, parse_ref
 from appliance.store import StoredModel
-from engine.errors import MoeboxError
+from engine.errors import MoeboxError, suggestion
 from engine.modelfile.shards import model_name
 
 MAX_NAME_CHARS = 200
@@ -34,10 +33,10 @@ def as_name(text: str) -> str:
     return re.sub(r"[^\w.:+@-]+", "-", text).lstrip(".:+@-")[:MAX_NAME_CHARS]
 
 
-def free_name(wishes: Sequence[str], taken: Collection[str]) -> str:
-    """The first wish that is free, or else the last one with a number."""
-    numbered = (f"{wishes[-1][: MAX_NAME_CHARS - 10] or 'model'}-{number}" for number in itertools.count(2))
-    return next(name for name in itertools.chain(wishes, numbered) if name and name not in taken)
+def free_name(candidates: Sequence[str], taken: Collection[str]) -> str:
+    """The first one that is free, or else the last one with a number."""
+    numbered = (f"{candidates[-1][: MAX_NAME_CHARS - 10] or 'model'}-{number}" for number in itertools.count(2))
+    return next(name for name in itertools.chain(candidates, numbered) if name and name not in taken)
 
 
 def pulled_from(models: Sequence[StoredModel], ref: Ref) -> list[StoredModel]:
@@ -62,7 +61,6 @@ def find_model(models: Sequence[StoredModel], wanted: str) -> StoredModel:
         names = ", ".join(model.name for model in found)
         raise Conflict(f"{len(found)} models were pulled from {wanted}", f"name one of {names}")
     if not found:
-        close = difflib.get_close_matches(wanted[:MAX_NAME_CHARS], by_name(models), n=1)
-        remedy = f"did you mean {close[0]}?" if close else "`moebox ls` lists the models, and `moebox pull` adds one"
+        remedy = suggestion(wanted, by_name(models), "`moebox ls` lists the models, and `moebox pull` adds one")
         raise NotFound(f"the library has no model named {wanted!r:.200}", remedy)
     return found[0]

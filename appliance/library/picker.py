@@ -11,7 +11,7 @@ from appliance.errors import Throttled
 from appliance.hardware.detect import Detect
 from appliance.home import Home
 from appliance.library.hubs import open_hub
-from appliance.library.hubs.connection import WATCHED, Connection
+from appliance.library.hubs.connection import INTERACTIVE, Connection
 from appliance.library.job import Interrupted
 from appliance.library.refs import Ref
 from appliance.library.survey import survey
@@ -67,7 +67,7 @@ class Picker:
 
     def _read(self, repo: Ref, entry: _Entry) -> None:
         try:
-            with open_hub(repo.hub, self._home, WATCHED) as hub:
+            with open_hub(repo.hub, self._home, INTERACTIVE) as hub:
                 with self._lock:
                     entry.connection = hub.connection
                     if self._closed:

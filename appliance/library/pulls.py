@@ -14,7 +14,7 @@ from appliance.disk import DiskFault
 from appliance.errors import Conflict, NotFound
 from appliance.hardware.detect import Detect
 from appliance.home import Home
-from appliance.library.fetch import Fetch, NoRoom
+from appliance.library.fetch import Fetch, NoSpace
 from appliance.library.hubs.connection import Unreachable
 from appliance.library.job import Interrupted, Job
 from appliance.library.names import by_name, check_name, default_name, pulled_from
@@ -40,7 +40,7 @@ class Pulls:
         self._stopping: dict[Job, JobState] = {}  # what each interrupted job is to become
         self._closed = False
         with self.lock:
-            self._take_up()
+            self._restore()
 
     def close(self) -> None:
         with self.lock:
@@ -136,7 +136,7 @@ class Pulls:
             self.cancel(job.id)
         return bool(found)
 
-    def _take_up(self) -> None:
+    def _restore(self) -> None:
         wanted, models = self._store.pulls(), {model.name: model for model in self._store.models()}
         for name, source in ({each.name: each.source for each in all_records(self._home)} | wanted).items():
             job = Job(name, source)
@@ -180,26 +180,26 @@ class Pulls:
         job.finished.wait()
         return job
 
-    def _start(self, job: Job, fruitless: int = 0) -> Job:
-        """`fruitless` counts the runs before this one that lost the hub or the disk and brought nothing."""
+    def _start(self, job: Job, failures: int = 0) -> Job:
+        """`failures` counts the runs before this one that lost the hub or the disk and brought nothing."""
         self._add(job)
-        threading.Thread(target=self._run, args=(job, fruitless), name=f"pull {job.view.model}", daemon=True).start()
+        threading.Thread(target=self._run, args=(job, failures), name=f"pull {job.view.model}", daemon=True).start()
         return job
 
-    def _run(self, job: Job, fruitless: int) -> None:
+    def _run(self, job: Job, failures: int) -> None:
         name, before = job.view.model, job.view.progress.done_bytes
         state, error = self._attempt(job)
         failure = Failure.of(error) if error else None
         try:
             has_saved = state != "done" and self._show_saved(job)
-            fruitless = 0 if job.view.progress.done_bytes > before else fruitless
-            awaits_disk = isinstance(error, NoRoom | DiskFault)
-            awaits_hub = isinstance(error, Unreachable) and fruitless < len(LATER_SECONDS)
+            failures = 0 if job.view.progress.done_bytes > before else failures
+            awaits_disk = isinstance(error, NoSpace | DiskFault)
+            awaits_hub = isinstance(error, Unreachable) and failures < len(LATER_SECONDS)
             if error and has_saved and (awaits_disk or awaits_hub):
                 state = "paused" if awaits_disk else state
-                later = LATER_SECONDS[min(fruitless, len(LATER_SECONDS) - 1)]
+                later = LATER_SECONDS[min(failures, len(LATER_SECONDS) - 1)]
                 failure = Failure(cause=error.cause, remedy=f"{error.remedy}; it is tried again in {later / 60:g} min")
-                timer = threading.Timer(later, self._try_again, (job, fruitless + 1))
+                timer = threading.Timer(later, self._try_again, (job, failures + 1))
                 timer.daemon = True
                 timer.start()
             elif state in ("done", "cancelled") or (state == "failed" and not has_saved):
@@ -238,11 +238,11 @@ class Pulls:
             return "failed", MoeboxError(**dict(Failure.of_bug(error)))
         return "done", None
 
-    def _try_again(self, job: Job, fruitless: int) -> None:
+    def _try_again(self, job: Job, failures: int) -> None:
         job.finished.wait()
         with self.lock:
             if not self._closed and self._jobs.get(job.view.id) is job and not job.is_interrupted:
-                self._start(job.again(), fruitless)
+                self._start(job.again(), failures)
 
     def _show_saved(self, job: Job) -> bool:
         """Sets a job's progress from its folder, and tells if there is any."""

@@ -105,7 +105,7 @@ class Scanner:
                     names.append(self._refreshed(known).name)
                 elif is_named or real not in seen:
                     model = _read(path)
-                    listed[real] = self._adopt(model, _wishes(path))
+                    listed[real] = self._adopt(model, _name_candidates(path))
                     names.append(listed[real].name)
                 seen.add(real)
             except Companion:
@@ -140,7 +140,7 @@ def _read(path: Path) -> StoredModel:
     return in_place("", Ref(str(path)), open_model(path))
 
 
-def _wishes(path: Path) -> list[str]:
+def _name_candidates(path: Path) -> list[str]:
     name, cached = default_name(Ref(str(path))), _CACHED.search(str(path))
     longer = as_name(f"{cached[1] if cached else path.parent.name}-{name}")
     return [longer] if name.lower().startswith(("model", "ggml-model")) else [name, longer]

@@ -15,7 +15,7 @@ from appliance.library.remote import REQUESTS, RemoteModels, runnable_graph
 from appliance.library.unfinished import all_records, downloads_folder, unfinished
 from appliance.library.views import QuantView, RepoView
 from appliance.views import Failure
-from engine.convert import KINDS
+from engine.convert.encoding import KINDS
 from engine.errors import MoeboxError
 from engine.graph.graph import Graph
 from engine.modelfile.checkpoints import is_checkpoint

@@ -23,7 +23,7 @@ class Pin(View):
     converted_bytes: int | None = None  # set for a checkpoint
 
 
-class Record(View):
+class PullRecord(View):
     name: str
     source: str
     pin: Pin | None = None  # what the saved bytes belong to
@@ -31,21 +31,21 @@ class Record(View):
 
 
 @dataclass(frozen=True)
-class Unfinished:
+class PullFolder:
     folder: Path
 
     @property
     def files(self) -> Path:
         return self.folder / "files"
 
-    def record(self) -> Record | None:
+    def record(self) -> PullRecord | None:
         with contextlib.suppress(OSError, ValidationError):
-            return Record.model_validate_json((self.folder / RECORD).read_bytes())
+            return PullRecord.model_validate_json((self.folder / RECORD).read_bytes())
         return None
 
     def begin(self, name: str, source: str) -> None:
         """For a pull that looks at the repo afresh. Saved bytes stay, since it may want the same files."""
-        self._write(Record(name=name, source=source, pin=self._pin()))
+        self._write(PullRecord(name=name, source=source, pin=self._pin()))
 
     def settled(self) -> Pin | None:
         record = self.record()
@@ -57,7 +57,7 @@ class Unfinished:
         for file in self._files():
             if _identity(file) not in wanted:
                 Partial(self.files / file.safe_path(), file.size).discard()
-        self._write(Record(name=name, source=source, pin=pin, is_settled=True))
+        self._write(PullRecord(name=name, source=source, pin=pin, is_settled=True))
 
     def progress(self) -> Progress:
         files = self._files()
@@ -69,21 +69,21 @@ class Unfinished:
     def _files(self) -> tuple[RemoteFile, ...]:
         return pin.files if (pin := self._pin()) else ()
 
-    def _write(self, record: Record) -> None:
+    def _write(self, record: PullRecord) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         write_line(self.folder / RECORD, record.model_dump_json())
 
 
-def unfinished(home: Home, name: str) -> Unfinished:
-    return Unfinished(home.download_folder(name))
+def unfinished(home: Home, name: str) -> PullFolder:
+    return PullFolder(home.download_folder(name))
 
 
 def downloads_folder(home: Home) -> Path:
     return home.download_folder("").parent
 
 
-def all_records(home: Home) -> list[Record]:
-    return [record for folder in sorted(downloads_folder(home).glob("*")) if (record := Unfinished(folder).record())]
+def all_records(home: Home) -> list[PullRecord]:
+    return [record for folder in sorted(downloads_folder(home).glob("*")) if (record := PullFolder(folder).record())]
 
 
 def _identity(file: RemoteFile) -> tuple[str, str]:

@@ -16,7 +16,6 @@ from appliance.services.benchmarks import BenchmarkService
 from appliance.services.config import ConfigService
 from appliance.services.jobs import JobService
 from appliance.services.keys import KeyService
-from appliance.services.library import LibraryService
 from appliance.services.logouts import Logouts
 from appliance.services.logs import LogService
 from appliance.services.machine import MachineService
@@ -47,19 +46,19 @@ class Services:
             applier = Applier(home, store, self.settings, self.keys, launch or Launch())
             earlier = store.models()
             if declared:  # first, so that no model loads with what is about to change
-                applier.write(declared, compare(declared, applier.present()))
+                applier.write(declared, compare(declared, applier.current_state()))
             supervisor = stack.enter_context(contextlib.closing(Supervisor(home, store, runtime, earlier=earlier)))
             library = stack.enter_context(contextlib.closing(Library(home, store, runtime.host)))
             self.activity = stack.enter_context(contextlib.closing(ActivityService(store, supervisor)))
             self.machine = MachineService(home, supervisor)
-            self.library = LibraryService(library)
+            self.library = library
             self.plans = PlanService(store, supervisor)
             self.offers = OfferService(store, supervisor)
             self.benchmarks = BenchmarkService(home, store, supervisor)
             self.models = ModelService(
                 home, store, supervisor, library, self.plans, self.logs, self.benchmarks, applier
             )
-            self.jobs = JobService(library, self.benchmarks)
+            self.jobs = JobService(library.pulls, self.benchmarks)
             self.config = stack.enter_context(contextlib.closing(ConfigService(applier, store, supervisor, library)))
             self._parts = stack.pop_all()
 

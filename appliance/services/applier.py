@@ -3,9 +3,8 @@
 import logging
 
 from appliance.config.applied import Applied, read_applied, write_applied
-from appliance.config.changes import Changes
+from appliance.config.changes import Changes, CurrentState
 from appliance.config.declaration import Declaration, Launch
-from appliance.config.present import Present
 from appliance.home import Home, key_from_environment
 from appliance.library.unfinished import all_records
 from appliance.services.keys import KeyService
@@ -21,8 +20,8 @@ class Applier:
         self._home, self._store, self._settings, self._keys, self._launch = home, store, settings, keys, launch
         self.applied = read_applied(home)
 
-    def present(self) -> Present:
-        return Present(
+    def current_state(self) -> CurrentState:
+        return CurrentState(
             applied=self.applied,
             launch=self._launch,
             settings=self._settings.current,

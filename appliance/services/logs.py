@@ -40,26 +40,26 @@ EVERYTHING = LogFilter()
 class LogService:
     def __init__(self, home: Home, store: Store) -> None:
         self._home, self._store = home, store
-        self._own = _Recorder(Log(home.path / "daemon.log"))
+        self._own = _LogHandler(Log(home.path / "daemon.log"))
         logging.getLogger().addHandler(self._own)
 
     def close(self) -> None:
         logging.getLogger().removeHandler(self._own)
 
     def read(self, name: str | None, wanted: LogFilter = EVERYTHING) -> str:
-        return _Sieve(wanted).sift(self._log(name).read())
+        return _LineFilter(wanted).apply(self._log(name).read())
 
     def follow(self, name: str | None, wanted: LogFilter = EVERYTHING) -> Iterator[str]:
         """The log so far and then what is added, in whole lines, until the model is removed.
 
         While nothing is added it yields "" several times a second, so that the caller can see its client leave.
         """
-        log, sieve = self._log(name), _Sieve(wanted)
+        log, lines = self._log(name), _LineFilter(wanted)
 
         def while_listed() -> Iterator[str]:
             with contextlib.suppress(NotFound):
                 for text in log.follow():
-                    yield sieve.sift(text)
+                    yield lines.apply(text)
                     self._log(name)
 
         return while_listed()
@@ -71,7 +71,7 @@ class LogService:
         return self._own.log if name is None else Log(self._home.log_file(find(self._store, name).name))
 
 
-class _Sieve:
+class _LineFilter:
     """Takes the log so far, and then each addition to it."""
 
     def __init__(self, wanted: LogFilter) -> None:
@@ -79,7 +79,7 @@ class _Sieve:
         self._levels = LEVELS[LEVELS.index(wanted.level) :]
         self._level: str | None = "info"
 
-    def sift(self, text: str) -> str:
+    def apply(self, text: str) -> str:
         lines = [line for line in re.findall(r"[^\n]*\n|[^\n]+", text) if self._passes(line)]
         if self._tail is not None:
             lines, self._tail = lines[max(len(lines) - self._tail, 0) :], None
@@ -92,7 +92,7 @@ class _Sieve:
         return self._level in self._levels and self._text in line.casefold()
 
 
-class _Recorder(logging.Handler):
+class _LogHandler(logging.Handler):
     def __init__(self, log: Log) -> None:
         super().__init__()
         self.log = log

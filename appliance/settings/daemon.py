@@ -26,7 +26,7 @@ from pydantic import (
 
 from appliance.config.applied import read_applied
 from appliance.home import Home, read_line, write_line
-from engine.errors import MoeboxError
+from engine.errors import MoeboxError, as_remedy
 
 MASK = "********"
 MAX_CHARS = 1024
@@ -201,7 +201,7 @@ def _parse(values: Mapping[str, object], called: Mapping[str, str]) -> DaemonSet
     except ValidationError as error:
         mistake = error.errors()[0]
     name = str(mistake["loc"][0])
-    rule = mistake["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
+    rule = as_remedy(mistake["msg"])
     raise MoeboxError(f"{called.get(name, name)} cannot be {_masked(name, repr(mistake['input'])):.80}", rule)
 
 

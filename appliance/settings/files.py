@@ -12,9 +12,9 @@ MAX_TEXT_BYTES = 16 * MIB
 
 def read_text(path: Path, flag: str) -> str:
     """The text of the file that a flag names."""
-    from engine import yaml_file  # few commands are given a file, and all must start at once
+    from engine import text_file  # few commands are given a file, and all must start at once
 
-    return yaml_file.read_text(path, MAX_TEXT_BYTES, f"give {flag} a text file of up to {format_bytes(MAX_TEXT_BYTES)}")
+    return text_file.read_text(path, MAX_TEXT_BYTES, f"give {flag} a text file of up to {format_bytes(MAX_TEXT_BYTES)}")
 
 
 def _read_rules(path: Path) -> str:

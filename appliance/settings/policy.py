@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from engine.errors import MoeboxError
+from engine.errors import MoeboxError, as_remedy
 
 MAX_ALIASES = 32
 MAX_IDLE_SECONDS = 365 * 86400
@@ -54,5 +54,5 @@ def parse_policy(values: Mapping[str, object]) -> Policy:
     name = str(mistake["loc"][0])
     if name not in Policy.model_fields:
         raise MoeboxError(f"a policy has no {name!r:.80}", f"use one of {', '.join(Policy.model_fields)}")
-    rule = mistake["msg"].removeprefix("Value error, ").replace("Input", "it", 1).replace("tuple", "list")
+    rule = as_remedy(mistake["msg"]).replace("tuple", "list")
     raise MoeboxError(f"{name} cannot be {mistake['input']!r:.80}", rule)

@@ -6,8 +6,9 @@ import sys
 from pathlib import Path
 from typing import cast
 
-from engine.convert import OutputType, convert
-from engine.errors import MoeboxError
+from engine.convert.conversion import convert
+from engine.errors import EXIT_REFUSED, MoeboxError
+from engine.settings import OutputType
 
 
 def _report(**fields: int | str) -> None:
@@ -23,7 +24,7 @@ def main(source: str, out: str, kind: str) -> int:
         )
     except MoeboxError as error:
         _report(cause=error.cause, remedy=error.remedy)
-        return 2
+        return EXIT_REFUSED
     for note in notes:
         print(note, file=sys.stderr)
     return 0

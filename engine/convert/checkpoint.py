@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from engine.convert.documents import DOWNLOAD_AGAIN, Document, damaged, read_optional
-from engine.convert.shards import read_shard
 from engine.convert.weights import FLOATS, FP8, BlockScales, Weight
 from engine.errors import MoeboxError
 
@@ -53,18 +52,22 @@ class _Index(Document):
     weight_map: dict[str, str]
 
 
+def shard_names(folder: Path, files: list[str]) -> list[str]:
+    first = _weights_file(files)
+    shards = read_optional(_Index, folder / first).weight_map.values() if first.endswith(_INDEX) else [first]
+    if missing := set(shards).difference(files):
+        raise MoeboxError(f"the shard {min(missing)!r} is missing from {folder}", DOWNLOAD_AGAIN)
+    return sorted(set(shards))
+
+
 class Checkpoint:
     """Hands each weight out once, so that what no family asked for can be named."""
 
-    def __init__(self, folder: Path, files: list[str], fp8_block: tuple[int, int] | None) -> None:
-        first = _weights_file(files)
-        shards = read_optional(_Index, folder / first).weight_map.values() if first.endswith(_INDEX) else [first]
+    def __init__(self, folder: Path, shards: dict[str, dict[str, Weight]], fp8_block: tuple[int, int] | None) -> None:
         self._folder, self._fp8_block = folder, fp8_block
         self._weights: dict[str, Weight] = {}
-        for shard in sorted(set(shards)):
-            if shard not in files:
-                raise MoeboxError(f"the shard {shard!r} is missing from {folder}", DOWNLOAD_AGAIN)
-            for name, weight in read_shard(folder / shard).items():
+        for shard, weights in shards.items():
+            for name, weight in weights.items():
                 if name in self._weights:
                     raise damaged(folder, f"the tensor {name} is in both {self._weights[name].path.name} and {shard}")
                 # Old checkpoints store this buffer, which transformers computes again from the config.

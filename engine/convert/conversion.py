@@ -11,12 +11,13 @@ from typing import BinaryIO
 import numpy as np
 from gguf import GGML_QUANT_VERSION, GGUFWriter, LlamaFileType
 
-from engine.convert.checkpoint import Checkpoint, checkpoint_files
+from engine.convert.checkpoint import Checkpoint, checkpoint_files, shard_names
 from engine.convert.documents import read_json, unreadable
 from engine.convert.encoding import Tensor
 from engine.convert.families import parse_config
 from engine.convert.families.quantization import BlockFp8
 from engine.convert.sampling import add_sampling
+from engine.convert.shards import read_shard
 from engine.convert.vocabulary import add_vocabulary
 from engine.errors import MoeboxError
 from engine.modelfile.mapping import Progress
@@ -29,9 +30,9 @@ def convert(source: Path, out: Path, kind: OutputType, progress: Progress | None
     files = checkpoint_files(_list_folder(source))
     model = parse_config(read_json(source / "config.json"))
     quantization = model.quantization_config
-    checkpoint = Checkpoint(
-        source, files, quantization.weight_block_size if isinstance(quantization, BlockFp8) else None
-    )
+    shards = {name: read_shard(source / name) for name in shard_names(source, files)}
+    fp8_block = quantization.weight_block_size if isinstance(quantization, BlockFp8) else None
+    checkpoint = Checkpoint(source, shards, fp8_block)
     notes = list(model.leave_out(checkpoint))
     tensors = list(model.tensors(checkpoint))
     checkpoint.require_all_taken()

@@ -1,14 +1,16 @@
 """Reads a KTransformers rule file, for what it says of placement. Nothing here needs the model."""
 
+import difflib
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Annotated
 
 import regex
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
-from engine.yaml_file import Document, Open, suggestion
+from engine.errors import suggestion
+from engine.yaml_file import Document
 
 MAX_RULES = 1000
 MAX_PATTERN_CHARS = 2000
@@ -16,8 +18,8 @@ MAX_REPEATS = 10_000  # the product of a pattern's counted repeats, which its co
 MAX_COMPILED_CHARS = 1 << 20  # all patterns together, so written out
 
 DEVICE = re.compile(r"cpu|cuda(?::(\d{1,3}))?", re.ASCII)
-# The store holds rules as they were pasted from a web page, and no module, class or device has a blank in its name.
 PASTED = str.maketrans({"\xa0": " ", "\u3000": "  ", "\u200b": "", "\ufeff": ""})
+FILLER = re.compile(r"^(```\w*$| *+\t[ \t]*+(?=#))", re.MULTILINE)  # a code fence, or tabs before a comment
 EXPERT_OPS = ("KExpertsCPU", "KExpertsTorch", "KExpertsMarlin", "KSFTExpertsCPU", "KSFTExpertsTorch")
 
 # The kinds of module that a class stands for, by the end of its name. So one family's rules place another's weights.
@@ -48,11 +50,11 @@ CLASSES = {
 @dataclass(frozen=True)
 class Match:
     name: Annotated[str, Field(max_length=MAX_PATTERN_CHARS)] | None = None
-    class_: str | None = None
+    class_: Annotated[str | None, Field(alias="class")] = None
 
 
 @dataclass(frozen=True)
-class Kwargs(Open):
+class Kwargs:
     generate_device: str | None = None
     generate_op: str | None = None
     # These choose KTransformers' kernels or move its activations. They are listed to tell them from misspellings.
@@ -63,10 +65,18 @@ class Kwargs(Open):
     device: object = None
 
 
+def _own_kwargs(given: object) -> object:
+    """KTransformers' operators take many more. Those are skipped, unless they look like a misspelling."""
+    if not isinstance(given, dict):
+        return given
+    names = [each.name for each in fields(Kwargs)]
+    return {key: value for key, value in given.items() if difflib.get_close_matches(key.lower(), names, cutoff=0.75)}
+
+
 @dataclass(frozen=True)
 class Replace:
-    class_: str = "default"
-    kwargs: Kwargs = field(default_factory=Kwargs)
+    class_: Annotated[str, Field(alias="class")] = "default"
+    kwargs: Annotated[Kwargs, BeforeValidator(_own_kwargs)] = field(default_factory=Kwargs)
     device: object = None  # in early files; KTransformers reads it no longer
 
 
@@ -88,7 +98,7 @@ class Rule:
 
 
 def parse_rules(text: str, source: str = "the rule file") -> tuple[Rule, ...]:
-    document = Document("\n".join(map(str.rstrip, text.translate(PASTED).splitlines())), source, tuple[Entry, ...])
+    document = Document(_as_typed(text), source, tuple[Entry, ...])
     if not 0 < len(document.value) <= MAX_RULES:
         raise document.error_at(1, f"there are {len(document.value):,} rules", f"give 1 to {MAX_RULES:,}")
     compiled_chars = 0
@@ -101,6 +111,14 @@ def parse_rules(text: str, source: str = "the rule file") -> tuple[Rule, ...]:
             cause = f"name repeats its parts too many times (the limit is {limits})"
             raise document.error(entry.match, cause, "use * or + in place of {N}")
     return tuple(_rule(entry, document) for entry in document.value)
+
+
+def _as_typed(text: str) -> str:
+    """Stores hold rules as they were pasted from a web page. No module, class or device has a blank in its name."""
+    text = FILLER.sub("", "\n".join(map(str.rstrip, text.translate(PASTED).splitlines())))
+    if re.search(r"(?m)^\t*+ ++[^#\s]", text):  # beside spaces, it is not clear how far a tab indents
+        return text
+    return re.sub(r"(?m)^\t+", lambda tabs: tabs[0].expandtabs(2), text)
 
 
 def _rule(entry: Entry, document: Document[tuple[Entry, ...]]) -> Rule:

@@ -198,7 +198,7 @@ def test_a_pull_that_the_disk_paused_goes_on_by_itself_unless_the_user_pauses_it
     def disk_stops(name):
         hub.repos[f"org/{name}"] = {"tiny.gguf": gguf_file.read_bytes() + bytes(4 * MIB)}
         hub.fault = fill_once_begun(disk, hub)
-        job = library.pull(parse_ref(f"org/{name}"), None)
+        job = library.pulls.pull(parse_ref(f"org/{name}"), None)
         wait_for(lambda: len(tries) > 2)
         return job.id
 
@@ -209,10 +209,10 @@ def test_a_pull_that_the_disk_paused_goes_on_by_itself_unless_the_user_pauses_it
         with contextlib.closing(Library(home, store)) as library:
             job = disk_stops("unattended")
             disk.clear()
-            wait_for(lambda: library.job(job).state == "done")
+            wait_for(lambda: library.pulls.job(job).state == "done")
             tries.clear()
             job = disk_stops("paused")
-            assert library.pause(job).failure is None and store.pulls() == {}
+            assert library.pulls.pause(job).failure is None and store.pulls() == {}
 
 
 def test_a_kernel_that_a_full_cache_cut_off_is_used_and_kept_later(disk, tmp_path, monkeypatch, caplog):

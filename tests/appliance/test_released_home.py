@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from appliance.hardware.probe import Reading
+from appliance.hardware.probe import ProbeResult
 from tests.support.daemon import call_cli, environment, running_daemon, wait_for
 from tests.support.release_home import ADMIN_KEY, ASKED, DECLARED_KEY, HALF_DONE, HOME, MADE_KEY, answers
 from tests.support.surface import RELEASES
@@ -52,7 +52,7 @@ def test_a_releases_data_folder_opens_whole(release, tmp_path, hub):
         assert Path(half).read_bytes() == weights and 0 < hub.asked_bytes() <= len(weights) // 2
         assert {each.authorization for each in hub.seen} == {"Bearer hf_fake"}
         assert "Traceback" not in daemon.output()
-    assert [Reading.model_validate_json(each.read_bytes()) for each in release.glob("home/data/probes/*")]
+    assert [ProbeResult.model_validate_json(each.read_bytes()) for each in release.glob("home/data/probes/*")]
 
 
 @pytest.mark.full

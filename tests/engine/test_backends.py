@@ -16,7 +16,7 @@ from engine.backends.cpu.backend import CpuBackend
 from engine.backends.reference import ops as reference
 from engine.backends.reference.backend import ReferenceBackend
 from engine.backends.step import Segment
-from engine.convert import convert
+from engine.convert.conversion import convert
 from engine.errors import MoeboxError
 from engine.graph import ops
 from engine.graph.caches import Cache

@@ -18,7 +18,9 @@ import pytest
 import torch
 import transformers
 
-from engine.convert import check_config, checkpoint_files, convert
+from engine.convert.checkpoint import checkpoint_files
+from engine.convert.conversion import convert
+from engine.convert.families import check_config
 from engine.errors import MoeboxError
 from engine.modelfile.model import open_model
 from engine.scheduler.defaults import model_sampling
@@ -385,7 +387,7 @@ def test_a_write_that_fails_midway_leaves_nothing(folder, out):
 
 
 def test_the_converter_does_not_import_torch():
-    check = "import sys, engine.convert; sys.exit('torch' in sys.modules)"
+    check = "import sys, engine.convert.conversion; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], cwd=ROOT).returncode == 0
 
 

@@ -14,7 +14,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from engine.convert import check_config, checkpoint_files, convert
+from engine.convert.checkpoint import checkpoint_files
+from engine.convert.conversion import convert
+from engine.convert.families import check_config
 from engine.errors import MoeboxError
 from engine.modelfile.model import open_model
 from tests.support import ggufs, telechat

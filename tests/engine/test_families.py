@@ -11,7 +11,7 @@ import pytest
 
 from engine.backends.cpu.backend import CpuBackend
 from engine.backends.reference.backend import ReferenceBackend
-from engine.convert import convert
+from engine.convert.conversion import convert
 from engine.families.gpt_oss import GATING
 from engine.graph.ops import SWIGLU, Attention, DeltaRule, Experts, FeedForward, Groups, Rope, Route
 from engine.modelfile.model import open_model

@@ -8,7 +8,8 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from engine.convert import check_config, convert
+from engine.convert.conversion import convert
+from engine.convert.families import check_config
 from engine.errors import MoeboxError
 from engine.families import build_graph
 from engine.graph.ops import Attention

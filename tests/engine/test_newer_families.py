@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from engine.convert import convert
+from engine.convert.conversion import convert
 from engine.convert.families import check_config
 from engine.errors import MoeboxError
 from engine.families import build_graph

@@ -6,7 +6,7 @@ import pytest
 from engine.backends.cpu.backend import CpuBackend
 from engine.backends.reference.backend import ReferenceBackend
 from engine.backends.step import Segment
-from engine.convert import convert
+from engine.convert.conversion import convert
 from tests.engine.test_backends import EQUAL, assert_equal_op_by_op, prefill_then_decode
 from tests.support import ggufs
 from tests.support.engines import ISAS, all_logits, load, random_tokens

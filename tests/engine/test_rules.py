@@ -171,3 +171,9 @@ def test_rules_that_were_stored_as_they_were_pasted_still_place(indent):
 def test_a_rule_whose_switch_has_no_value_is_refused():
     with pytest.raises(MoeboxError, match="line 3: recursive has no value"):
         placements("- match: {name: mlp}\n  replace: {class: default}\n  recursive:", graph_of("qwen3"))
+
+
+def test_what_only_ktransformers_reads_is_not_judged():
+    kwargs = "generate_device: cpu, transfer_map: {1: a, 1: b}, out_device: , absorb: {[a]: b}"
+    rules = f"- match: {{name: lm_head}}\n  replace:\n    kwargs: {{{kwargs}}}"
+    assert devices(graph_of("qwen3"), rules) == devices(graph_of("qwen3"), text(rule("lm_head", "cpu")))

@@ -15,7 +15,8 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from engine.convert import KINDS, convert
+from engine.convert.conversion import convert
+from engine.convert.encoding import KINDS
 from tests.support import llamacpp, needs
 
 ROOT = Path(__file__).parents[2]

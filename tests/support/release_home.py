@@ -12,7 +12,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from engine.convert import convert
+from engine.convert.conversion import convert
 from tests.support.daemon import running_daemon, wait_for
 from tests.support.hub import loopback_hub
 from tests.support.models import tiny_checkpoint

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from appliance.home import Home
-from appliance.library.hubs.connection import Patience
+from appliance.library.hubs.connection import RetryPolicy
 from appliance.library.hubs.hub import Hub
 from appliance.library.hubs.huggingface import HuggingFace
 from appliance.library.hubs.modelscope import ModelScope
@@ -15,8 +15,8 @@ HUBS: dict[HubName, type[Hub]] = {"huggingface": HuggingFace, "modelscope": Mode
 
 
 @contextlib.contextmanager
-def open_hub(name: HubName, home: Home, patience: Patience) -> Iterator[Hub]:
+def open_hub(name: HubName, home: Home, retry_policy: RetryPolicy) -> Iterator[Hub]:
     """Uses the token, mirror and proxy that are set now."""
-    hub = HUBS[name](read_settings(home), patience)
+    hub = HUBS[name](read_settings(home), retry_policy)
     with contextlib.closing(hub.connection):
         yield hub

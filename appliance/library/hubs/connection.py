@@ -23,15 +23,15 @@ MAX_REASON_CHARS = 300
 
 
 @dataclass(frozen=True)
-class Patience:
+class RetryPolicy:
     back_off: tuple[float, ...]  # seconds between tries that bring nothing
     longest_wait: float  # whatever a hub asks for
     longest_stall: float
 
 
-BRIEF = Patience((), 0, 10)  # a request to the daemon is waiting
-WATCHED = Patience((0.5, 1, 2), 10, STALL_SECONDS)  # a person is waiting
-UNATTENDED = Patience((0.5, 1, 2, 4, 8), 300, 3600)
+NO_RETRIES = RetryPolicy((), 0, 10)  # a request to the daemon is waiting
+INTERACTIVE = RetryPolicy((0.5, 1, 2), 10, STALL_SECONDS)  # a person is waiting
+BACKGROUND = RetryPolicy((0.5, 1, 2, 4, 8), 300, 3600)
 
 
 class Transient(Exception):
@@ -48,7 +48,12 @@ class Unreachable(MoeboxError):
 
 class Connection:
     def __init__(
-        self, address: str, token: str | None, proxy: str | None, patience: Patience, token_cookie: str | None = None
+        self,
+        address: str,
+        token: str | None,
+        proxy: str | None,
+        retry_policy: RetryPolicy,
+        token_cookie: str | None = None,
     ) -> None:
         """A request has one Authorization header. A password in the address takes it, ahead of the token."""
         url = httpx.URL(address)
@@ -58,12 +63,12 @@ class Connection:
         auth = (url.username, url.password) if self.has_password else None
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         headers |= {"Cookie": f"{token_cookie}={token}"} if token and token_cookie else {}
-        self.patience = patience
+        self.retry_policy = retry_policy
         self.received = 0  # only whether it has changed matters, so threads may race
         self._aborted = threading.Event()
         self._lock = threading.Lock()
         self._sockets = weakref.WeakSet[socket.socket]()
-        timeout = httpx.Timeout(min(_stall_seconds(), patience.longest_stall), connect=CONNECT_SECONDS)
+        timeout = httpx.Timeout(min(_stall_seconds(), retry_policy.longest_stall), connect=CONNECT_SECONDS)
         try:
             # httpx drops Authorization and Cookie on a redirect to another host.
             self._http = httpx.Client(auth=auth, headers=headers, proxy=proxy, follow_redirects=True, timeout=timeout)
@@ -125,7 +130,7 @@ class Retries:
         self._connection.received += 1
 
     def wait_after(self, failure: Transient) -> None:
-        connection, back_off = self._connection, self._connection.patience.back_off
+        connection, back_off = self._connection, self._connection.retry_policy.back_off
         connection.sleep()
         # A hub that allows few connections refuses this one for as long as it serves the others.
         if self._failures >= len(back_off) and not (back_off and connection.received != self._received):
@@ -136,7 +141,7 @@ class Retries:
             ) from failure
         self._received = connection.received
         seconds = max(back_off[min(self._failures, len(back_off) - 1)], failure.wait)
-        connection.sleep(min(seconds, connection.patience.longest_wait))
+        connection.sleep(min(seconds, connection.retry_policy.longest_wait))
         self._failures += 1
 
 

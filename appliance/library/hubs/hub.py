@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import httpx
 from pydantic import TypeAdapter, ValidationError
 
-from appliance.library.hubs.connection import Connection, Patience, Retries, Transient
+from appliance.library.hubs.connection import Connection, Retries, RetryPolicy, Transient
 from appliance.library.views import SearchHit
 from appliance.settings.daemon import DaemonSettings
 from engine.errors import MoeboxError, has_controls
@@ -66,7 +66,7 @@ class Hub(abc.ABC):
         return self.connection.endpoint
 
     @abc.abstractmethod
-    def __init__(self, settings: DaemonSettings, patience: Patience) -> None: ...
+    def __init__(self, settings: DaemonSettings, retry_policy: RetryPolicy) -> None: ...
 
     @abc.abstractmethod
     def listing(self, repo: str) -> Listing:

@@ -11,7 +11,7 @@ from urllib.parse import quote, urlencode, urlsplit
 import httpx
 from pydantic import BaseModel, Field, NonNegativeInt
 
-from appliance.library.hubs.connection import Connection, Patience
+from appliance.library.hubs.connection import Connection, RetryPolicy
 from appliance.library.hubs.hub import OTHER_REFUSAL, SEARCH_HITS, Hub, Listing, RemoteFile
 from appliance.library.views import SearchHit
 from appliance.settings.daemon import DaemonSettings
@@ -53,7 +53,7 @@ class _Found(BaseModel):
 
 
 class HuggingFace(Hub):
-    def __init__(self, settings: DaemonSettings, patience: Patience) -> None:
+    def __init__(self, settings: DaemonSettings, retry_policy: RetryPolicy) -> None:
         from huggingface_hub import get_token
 
         address = settings.hf_endpoint or SITE
@@ -63,7 +63,7 @@ class HuggingFace(Hub):
         if token and not (token.isascii() and token.isprintable()):  # the HTTP library's error would quote it
             raise MoeboxError("the Hugging Face token cannot travel in an HTTP header", "run `hf auth login` again")
         self._has_token = bool(token)
-        self.connection = Connection(address, token, settings.hub_proxy, patience)
+        self.connection = Connection(address, token, settings.hub_proxy, retry_policy)
         self.warnings = (UNSENT,) if token and self.connection.has_password else ()
 
     def listing(self, repo: str) -> Listing:

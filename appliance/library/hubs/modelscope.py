@@ -6,7 +6,7 @@ import httpx
 from pydantic import BaseModel, ConfigDict, NonNegativeInt
 from pydantic.alias_generators import to_pascal
 
-from appliance.library.hubs.connection import Connection, Patience
+from appliance.library.hubs.connection import Connection, RetryPolicy
 from appliance.library.hubs.hub import OTHER_REFUSAL, SEARCH_HITS, Hub, Listing, RemoteFile
 from appliance.library.refs import Ref
 from appliance.library.views import SearchHit
@@ -56,12 +56,12 @@ class _Searched(BaseModel):
 
 
 class ModelScope(Hub):
-    def __init__(self, settings: DaemonSettings, patience: Patience) -> None:
+    def __init__(self, settings: DaemonSettings, retry_policy: RetryPolicy) -> None:
         token = settings.modelscope_token
         self._has_token = bool(token)
         # Its routes for files read the cookie, and its newer ones the header.
         address = settings.modelscope_endpoint or SITE
-        self.connection = Connection(address, token, settings.hub_proxy, patience, token_cookie="m_session_id")
+        self.connection = Connection(address, token, settings.hub_proxy, retry_policy, token_cookie="m_session_id")
 
     def listing(self, repo: str) -> Listing:
         url = f"{self.endpoint}/api/v1/models/{repo}/repo/files?Revision={BRANCH}&Recursive=True"

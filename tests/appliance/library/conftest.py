@@ -14,8 +14,8 @@ from tests.support.daemon import wait_for
 @pytest.fixture(autouse=True)
 def _no_waits(monkeypatch, hub):
     monkeypatch.setenv("MODELSCOPE_ENDPOINT", hub.url)
-    monkeypatch.setattr(fetch, "UNATTENDED", replace(fetch.UNATTENDED, back_off=(0, 0, 0)))
-    monkeypatch.setattr(picker, "WATCHED", replace(picker.WATCHED, back_off=(0,)))
+    monkeypatch.setattr(fetch, "BACKGROUND", replace(fetch.BACKGROUND, back_off=(0, 0, 0)))
+    monkeypatch.setattr(picker, "INTERACTIVE", replace(picker.INTERACTIVE, back_off=(0,)))
     monkeypatch.setattr(snapshot, "measured", lambda machine, home: machine)
 
 
@@ -45,9 +45,9 @@ def library(restart, hub, weights):
 @pytest.fixture
 def pull(library):
     def run(ref, name=None):
-        job_id = library.pull(parse_ref(str(ref)), name).id
-        wait_for(lambda: library.job(job_id).state != "running")
-        return library.job(job_id)
+        job_id = library.pulls.pull(parse_ref(str(ref)), name).id
+        wait_for(lambda: library.pulls.job(job_id).state != "running")
+        return library.pulls.job(job_id)
 
     return run
 

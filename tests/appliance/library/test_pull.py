@@ -65,12 +65,14 @@ def test_retries_are_bounded_and_the_bytes_are_kept(pull, hub, store, weights):
 
 def test_the_wait_that_a_hub_asks_for_is_kept():
     waits = []
-    line = SimpleNamespace(patience=connection.UNATTENDED, received=0, sleep=lambda seconds=0: waits.append(seconds))
+    line = SimpleNamespace(
+        retry_policy=connection.BACKGROUND, received=0, sleep=lambda seconds=0: waits.append(seconds)
+    )
     for asked in ({"RateLimit": '"api";r=0;t=55'}, {"Retry-After": "7"}, {"Retry-After": "99999"}):
         with pytest.raises(connection.Transient) as raised:
             connection.raise_if_transient(429, asked)
         connection.Retries("a file", line).wait_after(raised.value)
-    assert [wait for wait in waits if wait] == [55, 7, connection.UNATTENDED.longest_wait]
+    assert [wait for wait in waits if wait] == [55, 7, connection.BACKGROUND.longest_wait]
 
 
 def test_a_wrong_hash_never_reaches_the_library(pull, hub, home, store):
@@ -82,18 +84,18 @@ def test_a_wrong_hash_never_reaches_the_library(pull, hub, home, store):
 def test_a_pull_that_waits_for_a_reply_can_be_cancelled(library, hub, monkeypatch):
     monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", "3600")
     hub.faults = ["silence"]
-    job = library.pull(parse_ref("org/tiny"), None)
+    job = library.pulls.pull(parse_ref("org/tiny"), None)
     wait_for(hub.stalled.is_set)
-    assert library.cancel(job.id).state == "cancelled"
+    assert library.pulls.cancel(job.id).state == "cancelled"
 
 
 def test_a_cancelled_pull_ends_though_stalled_and_leaves_nothing(library, hub, home, store, weights, monkeypatch):
     monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", "3600")
     hub.faults = [HEADER, "stall"]
-    job = library.pull(parse_ref("org/tiny"), None)
-    wait_for(lambda: library.job(job.id).progress.done_bytes == len(weights) // 2)
-    assert library.pull(parse_ref("org/tiny"), None).id == job.id
-    assert library.cancel(job.id).state == "cancelled"
+    job = library.pulls.pull(parse_ref("org/tiny"), None)
+    wait_for(lambda: library.pulls.job(job.id).progress.done_bytes == len(weights) // 2)
+    assert library.pulls.pull(parse_ref("org/tiny"), None).id == job.id
+    assert library.pulls.cancel(job.id).state == "cancelled"
     assert not saved(home) and not store.pulls()
 
 
@@ -120,16 +122,16 @@ def test_a_disk_that_fills_pauses_the_pull_with_its_bytes(pull, library, hub, st
 
 def test_a_failed_pull_that_saved_nothing_can_be_discarded(pull, library):
     assert pull("org/none").state == "failed"
-    assert library.discard_pull("none") and not library.jobs()
+    assert library.pulls.discard("none") and not library.pulls.jobs()
 
 
 def test_a_second_try_replaces_the_failed_job_and_keeps_its_bytes(pull, library, hub, home, weights):
     hub.faults = [HEADER, "drop", *[503] * 4, HEADER, "stall"]
     assert pull("org/tiny").state == "failed"
-    running = library.pull(parse_ref("org/tiny"), None)
-    wait_for(lambda: library.job(running.id).progress.done_bytes > len(weights) // 2)
-    assert [job.id for job in library.jobs()] == [running.id]
-    assert library.discard_pull("org/tiny") and not saved(home)
+    running = library.pulls.pull(parse_ref("org/tiny"), None)
+    wait_for(lambda: library.pulls.job(running.id).progress.done_bytes > len(weights) // 2)
+    assert [job.id for job in library.pulls.jobs()] == [running.id]
+    assert library.pulls.discard("org/tiny") and not saved(home)
 
 
 @pytest.mark.parametrize(

@@ -30,16 +30,16 @@ def pieces(monkeypatch):
 def halfway(library, hub, weights, pieces):
     """A job with two of its pieces whole, and the other two stalled at half."""
     hub.fault = lambda first: "stall" if first >= len(weights) // 2 else None
-    job = library.pull(parse_ref("org/tiny"), None)
-    wait_for(lambda: library.job(job.id).progress.done_bytes == len(weights) * 3 // 4)
+    job = library.pulls.pull(parse_ref("org/tiny"), None)
+    wait_for(lambda: library.pulls.job(job.id).progress.done_bytes == len(weights) * 3 // 4)
     hub.fault = lambda first: None
     hub.seen.clear()
-    return library.job(job.id)
+    return library.pulls.job(job.id)
 
 
 def ended(library):
-    wait_for(lambda: all(job.state != "running" for job in library.jobs()))
-    return library.jobs()[-1]
+    wait_for(lambda: all(job.state != "running" for job in library.pulls.jobs()))
+    return library.pulls.jobs()[-1]
 
 
 def pulled(store):
@@ -69,35 +69,35 @@ def test_pieces_survive_a_mix_of_faults(pull, hub, store, weights, pieces):
 def test_a_paused_pull_stays_paused_over_a_restart_and_asks_only_for_the_rest(
     halfway, library, restart, hub, store, weights
 ):
-    paused = library.pause(halfway.id)
+    paused = library.pulls.pause(halfway.id)
     assert (paused.state, paused.progress, paused.source) == ("paused", halfway.progress, "org/tiny:Q8_0")
     with pytest.raises(Conflict, match="unfinished pull of org/tiny:Q8_0"):
-        library.pull(parse_ref("org/other"), "tiny")
+        library.pulls.pull(parse_ref("org/other"), "tiny")
     library = restart()
-    (job,) = library.jobs()
+    (job,) = library.pulls.jobs()
     assert (job.state, job.progress, hub.seen) == ("paused", halfway.progress, [])
-    assert library.resume(job.id).id == job.id
+    assert library.pulls.resume(job.id).id == job.id
     assert ended(library).state == "done" and pulled(store) == weights
     assert hub.asked_bytes() == len(weights) // 4
-    for action in (library.pause, library.resume):
+    for action in (library.pulls.pause, library.pulls.resume):
         with pytest.raises(Conflict, match="done"):
             action(job.id)
 
 
 def test_a_paused_pull_can_be_cancelled(halfway, library, restart, home):
-    library.pause(halfway.id)
-    assert library.cancel(halfway.id).state == "cancelled"
-    assert not restart().jobs() and not home.download_folder("tiny").exists()
+    library.pulls.pause(halfway.id)
+    assert library.pulls.cancel(halfway.id).state == "cancelled"
+    assert not restart().pulls.jobs() and not home.download_folder("tiny").exists()
 
 
 def test_one_removal_takes_one_thing(halfway, library, pull, gguf_file):
-    library.pause(halfway.id)
+    library.pulls.pause(halfway.id)
     assert pull(gguf_file, "org/tiny").state == "done"
-    assert not library.discard_pull("org/tiny")  # that is the model's name, before it is the pull's REF
+    assert not library.pulls.discard("org/tiny")  # that is the model's name, before it is the pull's REF
     assert pull("org/tiny", "second").state == "done"
     with pytest.raises(Conflict, match="name one of second, tiny"):
-        library.discard_pull("org/tiny:Q8_0")
-    assert library.job(halfway.id).state == "paused"
+        library.pulls.discard("org/tiny:Q8_0")
+    assert library.pulls.job(halfway.id).state == "paused"
 
 
 @pytest.mark.parametrize(("boot", "quarters"), [(None, 1), (b"another boot", 2)])
@@ -113,10 +113,10 @@ def test_after_a_reboot_only_flushed_pieces_are_trusted(
 @pytest.mark.parametrize("suffix", [".part", ".ledger"])
 @pytest.mark.parametrize("damage", [b"", b"\xff" * 80, None])
 def test_damage_to_what_was_saved_costs_only_time(halfway, library, home, store, weights, suffix, damage):
-    library.pause(halfway.id)
+    library.pulls.pause(halfway.id)
     path = unfinished(home, "tiny").files / f"{FILE}{suffix}"
     path.unlink() if damage is None else path.write_bytes(damage)
-    library.resume(halfway.id)
+    library.pulls.resume(halfway.id)
     assert ended(library).state == "done" and pulled(store) == weights
 
 
@@ -140,8 +140,8 @@ def test_a_revision_that_has_gone_gives_way_to_the_newest_and_keeps_unchanged_fi
 def test_a_download_that_lost_its_hub_is_tried_again_later(library, hub, store, weights, monkeypatch):
     monkeypatch.setattr(pulls, "LATER_SECONDS", (0, 0))
     hub.faults = [HEADER, "drop", *[503] * 6]
-    job = library.pull(parse_ref("org/tiny"), None)
-    wait_for(lambda: library.job(job.id).state == "done")
+    job = library.pulls.pull(parse_ref("org/tiny"), None)
+    wait_for(lambda: library.pulls.job(job.id).state == "done")
     assert pulled(store) == weights
 
 
@@ -155,8 +155,8 @@ def test_a_later_try_needs_no_write_to_the_store(library, hub, store, weights, m
     add_pull = store.add_pull
     monkeypatch.setattr(store, "add_pull", lambda *row: refuse() if store.pulls() else add_pull(*row))
     hub.faults = [HEADER, "drop", *[503] * 6]
-    job = library.pull(parse_ref("org/tiny"), None)
-    wait_for(lambda: library.job(job.id).state == "done")
+    job = library.pulls.pull(parse_ref("org/tiny"), None)
+    wait_for(lambda: library.pulls.job(job.id).state == "done")
     assert pulled(store) == weights
 
 
@@ -170,17 +170,17 @@ def test_a_later_try_that_falls_due_during_a_pause_does_not_undo_it(pull, librar
     monkeypatch.setattr(pulls.Pulls, "_stop", stop_as_it_falls_due)
     hub.faults, hub.fault = [HEADER, "drop"], lambda first: 503
     job = pull("org/tiny")
-    assert library.pause(job.id) == library.job(job.id)
-    assert (library.job(job.id).state, store.pulls()) == ("paused", {})
+    assert library.pulls.pause(job.id) == library.pulls.job(job.id)
+    assert (library.pulls.job(job.id).state, store.pulls()) == ("paused", {})
 
 
 def test_the_later_tries_are_bounded_too(library, restart, hub, store, weights, monkeypatch):
     monkeypatch.setattr(pulls, "LATER_SECONDS", (0, 0))
     hub.faults, hub.fault = [HEADER, "drop"], lambda first: 503
-    library.pull(parse_ref("org/tiny"), None)
+    library.pulls.pull(parse_ref("org/tiny"), None)
     wait_for(lambda: not store.pulls())
     assert ended(library).state == "failed"
-    assert [(job.state, job.progress.done_bytes) for job in restart().jobs()] == [("paused", len(weights) // 2)]
+    assert [(job.state, job.progress.done_bytes) for job in restart().pulls.jobs()] == [("paused", len(weights) // 2)]
 
 
 def test_bytes_that_have_lost_their_ledger_are_not_trusted(tmp_path):
@@ -193,7 +193,7 @@ def test_a_failure_at_the_very_end_fetches_nothing_again(pull, library, hub, sto
         patch.setattr(store, "add_model", lambda model: 1 / 0)
         job = pull("org/tiny")
     hub.seen.clear()
-    library.resume(job.id)
+    library.pulls.resume(job.id)
     assert ended(library).state == "done" and pulled(store) == weights and not hub.seen
 
 
@@ -207,12 +207,14 @@ def test_a_real_download_is_paused_and_resumed(restart, home, monkeypatch):
     monkeypatch.undo()
     expected = (needs.checkpoint(needs.SMOLLM) / "model.safetensors").read_bytes()
     library = restart()
-    job = library.pull(parse_ref(needs.SMOLLM), "smol")
-    wait_for(lambda: library.job(job.id).progress.done_bytes > len(expected) // 20 or library.job(job.id).failure)
-    assert library.pause(job.id).progress.done_bytes
+    job = library.pulls.pull(parse_ref(needs.SMOLLM), "smol")
+    wait_for(
+        lambda: library.pulls.job(job.id).progress.done_bytes > len(expected) // 20 or library.pulls.job(job.id).failure
+    )
+    assert library.pulls.pause(job.id).progress.done_bytes
     library = restart()
-    job = library.resume(library.jobs()[0].id)
-    wait_for(lambda: library.job(job.id).stage == "converting" or library.job(job.id).failure, 600)
-    assert library.pause(job.id).failure is None
+    job = library.pulls.resume(library.pulls.jobs()[0].id)
+    wait_for(lambda: library.pulls.job(job.id).stage == "converting" or library.pulls.job(job.id).failure, 600)
+    assert library.pulls.pause(job.id).failure is None
     with (unfinished(home, "smol").files / "model.safetensors").open("rb") as file:
         assert hashlib.file_digest(file, "sha256").digest() == hashlib.sha256(expected).digest()
