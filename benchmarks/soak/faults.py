@@ -16,7 +16,7 @@ from benchmarks.soak.protocols import COMPLETIONS
 
 BEAT_SECONDS = 0.6
 LOST = r"ended before its reply did"
-TURNED_AWAY = r" is \w+: run `moebox start"
+TURNED_AWAY = r" was stopped by its owner| is \w+: run `moebox start"
 # The errors that each may cause. A restart, like a change of settings, may cause none.
 OF_MODELS = {
     "SIGKILL of a worker": rf"{LOST}| failed \(the worker was killed",
