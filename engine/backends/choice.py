@@ -5,7 +5,7 @@ from collections import defaultdict
 from engine.backends.cpu.backend import CpuBackend
 from engine.backends.cuda.backend import CudaBackend, OpenCard
 from engine.backends.cuda.driver import DriverDevice
-from engine.backends.cuda.loading import Distrusted
+from engine.backends.cuda.loading import SelfCheckError
 from engine.errors import MoeboxError
 from engine.graph.graph import Graph
 from engine.modelfile.mapping import Progress
@@ -33,9 +33,9 @@ def load_backend(
         try:
             captures = settings.cuda_graph is not False
             backend = CudaBackend(model, graph, plan, open_card, captures=captures, progress=progress)
-        except Distrusted as failure:
-            before, plan = plan, plan_without(graph, plan, [op for _, each in failure.verdicts for op in each.ops])
-            notes += _explain(failure)
+        except SelfCheckError as error:
+            before, plan = plan, plan_without(graph, plan, [op for _, each in error.failures for op in each.ops])
+            notes += _explain(error)
             if plan.host_budget_mib is not None and plan.host_mib > plan.host_budget_mib:
                 raise MoeboxError(
                     f"{' '.join(notes)} With that work on the CPU the model needs {plan.host_mib:,} MiB of RAM, "
@@ -50,8 +50,8 @@ def load_backend(
     return backend
 
 
-def _explain(failure: Distrusted) -> list[str]:
+def _explain(error: SelfCheckError) -> list[str]:
     parts: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
-    for card, verdict in failure.verdicts:
-        parts[card, verdict.cause][verdict.part] = None
+    for card, failure in error.failures:
+        parts[card, failure.cause][failure.part] = None
     return [f"On {card}, the kernels for {', '.join(names)} {cause}." for (card, cause), names in parts.items()]

@@ -9,8 +9,6 @@ from numpy.typing import NDArray
 
 Logits = NDArray[np.float32]
 
-MAX_TARGETS = 64  # in a recurrent group's table
-
 
 @dataclass(frozen=True, slots=True)
 class Segment:

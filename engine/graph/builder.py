@@ -159,11 +159,9 @@ class Builder:
 
     def _narrow_to_outputs(self) -> Iterator[tuple[Op, int | None]]:
         """Once every cache has been filled no token needs another's row, so only rows with wanted logits go on."""
-        fillers: dict[object, int] = {}  # the first op that names each cache or state
-        for index, (op, _) in enumerate(self._ops):
-            for kept in (*op.fields_of(Cache).values(), *op.fields_of(Recurrence).values()):
-                fillers.setdefault(kept, index)
-        split = 1 + max(fillers.values())
+        # The first op that names each cache or state fills it.
+        writers = {op.kept: index for index, (op, _) in reversed(list(enumerate(self._ops))) if op.kept}
+        split = 1 + max(writers.values())
         yield from self._ops[:split]
         narrowed: dict[Buffer, Buffer] = {}
         for op, layer in self._ops[split:]:

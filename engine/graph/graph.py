@@ -32,11 +32,11 @@ class Graph:
 
     @cached_property
     def caches(self) -> tuple[Cache, ...]:
-        return tuple(dict.fromkeys(cache for op in self.ops for cache in op.fields_of(Cache).values()))
+        return tuple(dict.fromkeys(op.kept for op in self.ops if isinstance(op.kept, Cache)))
 
     @cached_property
     def recurrences(self) -> tuple[Recurrence, ...]:
-        return tuple(state for op in self.ops for state in op.fields_of(Recurrence).values())
+        return tuple(op.kept for op in self.ops if isinstance(op.kept, Recurrence))
 
     @property
     def experts(self) -> int:

@@ -32,16 +32,32 @@ class Op:
 
     @property
     def weights(self) -> list[Weight]:
-        return [
-            *self.fields_of(Weight).values(),
-            *(w for each in self.fields_of(Linear).values() for w in each.weights),
-        ]
+        linear = (weight for each in self.fields_of(Linear).values() for weight in each.weights)
+        return [*self.fields_of(Weight).values(), *linear]
+
+    @property
+    def matrices(self) -> list[Weight]:
+        """The weights that kernels read as they are stored. The others are small, and are read as float32."""
+        return [linear.matrix for linear in self.fields_of(Linear).values()]
+
+    @property
+    def kept(self) -> Cache | Recurrence | None:
+        """What it keeps of a sequence between steps."""
+        return next((each for each in vars(self).values() if isinstance(each, Cache | Recurrence)), None)
+
+    def operations(self, *, decoding: bool) -> int:
+        """On what it keeps: for each token, and in a cache for each position that the token sees."""
+        return 0
 
 
 @dataclass(frozen=True)
 class Embed(Op):
     table: Weight
     scale: float
+
+    @property
+    def matrices(self) -> list[Weight]:
+        return [self.table]
 
 
 @dataclass(frozen=True)
@@ -115,8 +131,29 @@ class Rope(Op):
     interleaved: bool  # pairs are neighbours, rather than one value from each half
 
 
+class PagedAttention(Op):
+    """The base of the ops that attend to a paged cache. Each has these among its fields."""
+
+    q: Buffer
+    cache: Cache
+    scale: float
+    window: int | None = None  # a token sees this many positions, its own included
+
+    @property
+    def heads(self) -> int:
+        return self.q.width // self.cache.key_size
+
+    @property
+    def value_size(self) -> int:
+        """Of what a head takes from the cache at each position."""
+        return self.cache.value_size
+
+    def operations(self, *, decoding: bool) -> int:
+        return 2 * (self.q.width + self.out.width)
+
+
 @dataclass(frozen=True)
-class Attention(Op):
+class Attention(PagedAttention):
     """Caches `k` and `v`, then attends causally. Consecutive query heads share a cached head.
 
     `k` and `v` have a row for every token, even where `q` has only those whose logits are wanted.
@@ -127,12 +164,12 @@ class Attention(Op):
     v: Buffer
     cache: Cache
     scale: float
-    window: int | None = None  # a token sees this many positions, its own included
+    window: int | None = None
     sinks: Weight | None = None  # for each query head, a score that joins the softmax and brings no value
 
 
 @dataclass(frozen=True)
-class LatentAttention(Op):
+class LatentAttention(PagedAttention):
     """Caches `latent` and `k_rotated`, then attends causally.
 
     A head's value is its `value` matrix times the latent. Its key is its `key` matrix times the latent, followed by
@@ -151,6 +188,19 @@ class LatentAttention(Op):
     @property
     def heads(self) -> int:
         return self.value.shape[0]
+
+    @property
+    def value_size(self) -> int:
+        return self.latent.width
+
+    @property
+    def matrices(self) -> list[Weight]:
+        return [self.key, self.value]
+
+    def operations(self, *, decoding: bool) -> int:
+        """Decode attends to the latents themselves, and prefill to the keys and values that it makes of them."""
+        absorbed = 2 * self.heads * (self.cache.key_size + self.value_size)
+        return absorbed if decoding else super().operations(decoding=False)
 
 
 @dataclass(frozen=True)
@@ -178,6 +228,10 @@ class DeltaRule(Op):
     key_heads: int
     tiled: bool  # value heads take the key heads in turn, rather than neighbours sharing one
     epsilon: float  # added to the squared lengths by which queries and keys are normalised
+
+    def operations(self, *, decoding: bool) -> int:
+        """A key reads the state, a query reads it, and it is corrected: three products."""
+        return 6 * math.prod(self.state.shape)
 
 
 @dataclass(frozen=True)
@@ -248,3 +302,7 @@ class Experts(FeedForward):
     @property
     def active(self) -> int:
         return self.routing.width // 2
+
+
+# The ops that treat each row by itself, with no product.
+RowWise = Embed | Select | Gather | Norm | Add | Cap | Angles | Rope | Route | Gate

@@ -1,12 +1,7 @@
 // The module engine.backends.cpu._native. It keeps pointers into the arrays that it is given, and copies none of them.
-#include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
-#include <nanobind/stl/variant.h>
-#include <nanobind/stl/vector.h>
 
 #include <cstring>
 #include <utility>
@@ -15,11 +10,12 @@
 #include "handoff.h"
 #include "isas.h"
 #include "mapping_guard.h"
+#include "ops/ops.h"
+#include "ops/paged.h"
 #include "probe.h"
 #include "program.h"
 
-namespace nb = nanobind;
-using namespace nb::literals;
+using namespace nanobind::literals;
 
 namespace moebox {
 namespace {
@@ -143,33 +139,10 @@ void bind_operands(nb::module_& m) {
           "slots"_a.noconvert(), "group"_a);
 }
 
-// Binds a struct whose constructor takes its fields in order.
-template <class T, class... Fields>
-void bind_struct(nb::module_& m, const char* name) {
-  nb::class_<T>(m, name).def("__init__", [](T* self, Fields... fields) { new (self) T{std::move(fields)...}; });
-}
-
 void bind_ops(nb::module_& m) {
-  using Floats = std::vector<float>;
-  bind_struct<Embed, Buffer, Matrix, float>(m, "Embed");
-  bind_struct<Select, Buffer, Buffer>(m, "Select");
-  bind_struct<Gather, Buffer, Buffer, std::vector<std::pair<int, int>>>(m, "Gather");
-  bind_struct<Norm, Buffer, Buffer, Floats, float>(m, "Norm");
-  bind_struct<Add, Buffer, Buffer, Buffer, float, std::optional<Buffer>, float>(m, "Add");
-  bind_struct<Cap, Buffer, Buffer, float>(m, "Cap");
-  bind_struct<Gate, Buffer, Buffer, Buffer, std::optional<Gating>>(m, "Gate");
-  bind_struct<Angles, Buffer, Floats, float>(m, "Angles");
-  bind_struct<Rope, Buffer, Buffer, Buffer, int, int, bool>(m, "Rope");
-  bind_struct<Projection, Buffer, Matrix, float>(m, "Projection");
-  bind_struct<Matmuls, Buffer, std::vector<Projection>>(m, "Matmuls");
-  bind_struct<Attention, Buffer, Buffer, Buffer, Buffer, Cache, float, int, Floats>(m, "Attention");
-  bind_struct<LatentAttention, Buffer, Buffer, Buffer, Buffer, Cache, Matrix, Matrix, bool, float>(m,
-                                                                                                   "LatentAttention");
-  bind_struct<Convolution, Buffer, Buffer, Floats, Recurrence>(m, "Convolution");
-  bind_struct<DeltaRule, Buffer, Buffer, Buffer, Buffer, Floats, Floats, Recurrence, int, bool, float>(m, "DeltaRule");
-  bind_struct<Route, Buffer, Buffer, bool, Floats, int, int, int, bool, float>(m, "Route");
+  nb::class_<Op>(m, "Op");
   bind_struct<Gating, float, float, float, float>(m, "Gating");
-  bind_struct<Experts, Buffer, Buffer, Matrix, Matrix, Matrix, Gating, std::optional<Buffer>>(m, "Experts");
+  for (const OpTable* table = OpTable::last; table; table = table->before) table->bind(m);
 }
 
 void bind_program(nb::module_& m) {
@@ -208,8 +181,7 @@ void bind_program(nb::module_& m) {
 }  // namespace moebox
 
 NB_MODULE(_native, m) {
-  nb::set_leak_warnings(false);  // a worker's engine thread may still hold its program when the process exits
-  m.attr("PAGE_TOKENS") = moebox::kPageTokens;
+  nanobind::set_leak_warnings(false);  // a worker's engine thread may still hold its program when the process exits
   moebox::fill_tables();
   moebox::bind_kernels(m);
   moebox::bind_operands(m);

@@ -16,9 +16,7 @@ int Program::run(std::vector<Segment> segments, size_t first, size_t end) {
   const Step step = check_step(std::move(segments));
   const Pool::Membership membership(pool_);
   const Context context{kernels_, pool_, step, Scratch(shared_scratch_), thread_scratch_};
-  for (size_t index = first; index < end; ++index) {
-    std::visit([&](const auto& op) { moebox::run(op, context); }, ops_[index]);
-  }
+  for (size_t index = first; index < end; ++index) ops_[index].run(context);
   busy_ += std::chrono::steady_clock::now() - began;
   return static_cast<int>(step.output_rows.size());
 }

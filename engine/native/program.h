@@ -3,7 +3,7 @@
 
 #include <chrono>
 
-#include "ops/ops.h"
+#include "ops/context.h"
 
 namespace moebox {
 

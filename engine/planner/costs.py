@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType
 
 from engine.graph.caches import Cache, Recurrence
 from engine.graph.graph import Graph
-from engine.graph.ops import Attention, Convolution, DeltaRule, Embed, Experts, FeedForward, LatentAttention, Op
+from engine.graph.ops import Embed, Experts, FeedForward, Op, PagedAttention
 
 # Billions of weights a second that one AVX2 core decodes and multiplies by one token, from its own cache.
 # Types that look their values up in a grid are bound by this, and not by memory.
@@ -35,12 +35,10 @@ class OpCost:
     token_share: float  # of its weights, that one token uses
     beside_experts: bool  # a shared expert, which does not wait for the routed ones
     per_output: bool
-    cache: Cache | None
+    kept: Cache | Recurrence | None
     window: float  # the most positions that a token attends to
-    decode_position_ops: int  # for each of them
-    prefill_position_ops: int
-    state: Recurrence | None
-    state_ops: int  # for each token
+    decode_ops: int  # on what it keeps, as `Op.operations` counts them
+    prefill_ops: int
 
     @property
     def held_bytes(self) -> int:
@@ -53,8 +51,7 @@ class OpCost:
     @cached_property
     def work(self) -> str:
         """The same for ops that take the same time, as those of like layers do."""
-        cache, state = self.cache and replace(self.cache, id=0), self.state and replace(self.state, id=0)
-        return repr(replace(self, block=None, tensors={}, cache=cache, state=state))
+        return repr(replace(self, block=None, tensors={}, kept=self.kept and replace(self.kept, id=0)))
 
 
 def list_costs(graph: Graph) -> tuple[OpCost, ...]:
@@ -77,14 +74,6 @@ def _cost(op: Op, block: int | None, in_routed_layer: bool) -> OpCost:
     weights = op.weights
     read = [] if isinstance(op, Embed) else weights
     counts = [(weight.type, math.prod(weight.shape)) for weight in read]
-    cache, window, decode_ops, prefill_ops = None, None, 0, 0
-    if isinstance(op, Attention | LatentAttention):
-        cache, prefill_ops = op.cache, 2 * (op.q.width + op.out.width)
-        if isinstance(op, Attention):
-            window, decode_ops = op.window, prefill_ops
-        else:  # decode attends to the latents themselves
-            decode_ops = 2 * op.heads * (cache.key_size + op.latent.width)
-    state = op.state if isinstance(op, Convolution | DeltaRule) else None
     return OpCost(
         block=block,
         tensors={weight.tensor.name: weight.tensor.nbytes for weight in weights},
@@ -95,11 +84,8 @@ def _cost(op: Op, block: int | None, in_routed_layer: bool) -> OpCost:
         token_share=op.active / op.count if isinstance(op, Experts) else 1.0,
         beside_experts=in_routed_layer and type(op) is FeedForward,
         per_output=op.out.per_output,
-        cache=cache,
-        window=window or math.inf,
-        decode_position_ops=decode_ops,
-        prefill_position_ops=prefill_ops,
-        state=state,
-        # A key reads the state, a query reads it, and it is corrected: three products. A convolution's are fewer.
-        state_ops=6 * math.prod(op.state.shape) if isinstance(op, DeltaRule) else 0,
+        kept=op.kept,
+        window=op.window if isinstance(op, PagedAttention) and op.window else math.inf,
+        decode_ops=op.operations(decoding=True),
+        prefill_ops=op.operations(decoding=False),
     )

@@ -9,7 +9,6 @@ from engine.planner.costs import list_costs
 from engine.planner.footprint import Footprint
 from engine.planner.layout import count_holdings, list_allocations, share_of
 from engine.planner.plan import HOST, PURPOSES, Plan, Purpose
-from engine.planner.sizing import sizing_of
 
 
 def plan_without(graph: Graph, plan: Plan, ops: Iterable[Op]) -> Plan:
@@ -17,7 +16,7 @@ def plan_without(graph: Graph, plan: Plan, ops: Iterable[Op]) -> Plan:
     leaving = {op.out for op in ops}
     barred = sorted({*plan.barred_ops, *(index for index, op in enumerate(graph.ops) if op.out in leaving)})
     devices = tuple(HOST if index in barred else device for index, device in enumerate(plan.op_devices))
-    sizes, served = count_holdings(list_costs(graph), Footprint(graph), sizing_of(plan), devices, set(barred))
+    sizes, served = count_holdings(list_costs(graph), Footprint(graph), plan.sizing, devices, set(barred))
     for device, own in sizes.items():
         before = Counter[Purpose]({purpose: plan.allocated(device, purpose) for purpose in PURPOSES})
         for purpose in ("buffers", "scratch", "streaming", "runtime"):

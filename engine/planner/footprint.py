@@ -8,12 +8,13 @@ import functools
 
 from engine.graph.graph import Graph
 from engine.graph.ops import Experts
-from engine.planner import vram
-from engine.planner.buffers import lay_out_buffers
+from engine.layout import vram
+from engine.layout.buffers import lay_out_buffers
+from engine.layout.cpu_scratch import scratch_bytes
+from engine.layout.cuda_scratch import aligned
+from engine.layout.sizing import Sizing
 from engine.planner.cards import Card
 from engine.planner.plan import Purpose
-from engine.planner.scratch import shared_scratch_bytes, thread_scratch_bytes
-from engine.planner.sizing import Sizing
 from engine.units import MIB
 
 # Measured: the interpreter with its libraries, and the template's process; and for each token of the vocabulary, the
@@ -23,7 +24,7 @@ PAGE_TABLE_RATIO = 512  # the kernel's 8 bytes for each page of weights, which a
 # On the host: CUDA's libraries with the compiler at work, and each card's context.
 CUDA_HOST_BYTES, CONTEXT_HOST_BYTES = 1536 * MIB, 128 * MIB
 # The pinned memory that uploads pass through: the load's and a prompt's, and the expert cache's.
-RING_BYTES, FILLER_RING_BYTES = 96 * MIB, 32 * MIB
+RING_BYTES, CACHE_RING_BYTES = 96 * MIB, 32 * MIB
 
 
 class Footprint:
@@ -32,11 +33,7 @@ class Footprint:
     def __init__(self, graph: Graph) -> None:
         self.vocab_size = graph.vocab_size
         self._buffers = functools.cache(lambda tokens, outputs: lay_out_buffers(graph, tokens, outputs).nbytes)
-        self._host_scratch = functools.cache(
-            lambda tokens, outputs, threads: (
-                shared_scratch_bytes(graph, tokens, outputs, threads) + threads * thread_scratch_bytes(graph)
-            )
-        )
+        self._host_scratch = functools.cache(functools.partial(scratch_bytes, graph))
         self._graph = graph
         self._working = functools.cache(lambda sizing: sum(vram.working_bytes(graph, sizing)))
 
@@ -60,16 +57,17 @@ class Footprint:
 
     def on_host(self, sizing: Sizing, threads: int, cards: int, weights: int) -> dict[Purpose, int]:
         cuda = CUDA_HOST_BYTES + cards * CONTEXT_HOST_BYTES if cards else 0
+        scratch = self._host_scratch(sizing.chunk_size, sizing.max_outputs, threads)
         return {
             "buffers": self._buffers(sizing.chunk_size, sizing.max_outputs),
-            "scratch": self._host_scratch(sizing.chunk_size, sizing.max_outputs, threads),
-            "streaming": RING_BYTES + FILLER_RING_BYTES if cards else 0,
+            "scratch": scratch.shared + threads * scratch.own,
+            "streaming": RING_BYTES + CACHE_RING_BYTES if cards else 0,
             "runtime": RUNTIME_BYTES + TOKEN_BYTES * self.vocab_size + weights // PAGE_TABLE_RATIO + cuda,
         }
 
     def on_card(self, sizing: Sizing, card: Card) -> dict[Purpose, int]:
         return {
-            "buffers": vram.aligned(self._buffers(sizing.chunk_size, sizing.max_outputs)),
+            "buffers": aligned(self._buffers(sizing.chunk_size, sizing.max_outputs)),
             "scratch": vram.WORKSPACE_BYTES + self._working(sizing),
             "streaming": self._streaming if sizing.streams else 0,
             "runtime": card.reserve,

@@ -4,13 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from engine.layout.cuda_scratch import aligned
+from engine.layout.sizing import Sizing
 from engine.planner.cards import Card
 from engine.planner.costs import OpCost
 from engine.planner.footprint import Footprint
-from engine.planner.plan import HOST, PURPOSES, Allocation, Purpose, Residence
+from engine.planner.plan import HOST, PURPOSES, Allocation, Purpose, Residence, serving_card
 from engine.planner.problem import Problem
-from engine.planner.sizing import Sizing
-from engine.planner.vram import aligned, serving_card
 from engine.units import MIB
 
 LEAST_RESIDENT = 0.1  # from disk, RAM must hold what every token reads, or else this share of the weights
@@ -74,7 +74,7 @@ def count_holdings(
             if (device, name) not in counted:
                 counted.add((device, name))
                 own["experts" if cost.experts else "weights"] += nbytes
-        if (kept := cost.cache or cost.state) and (device, kept.id) not in counted:
+        if (kept := cost.kept) and (device, kept.id) not in counted:
             counted.add((device, kept.id))
             own["cache"] += sizing.pool_bytes(kept) if device == HOST else aligned(sizing.pool_bytes(kept))
         if cost.experts and (card := serving_card(index, devices, barred)):

@@ -8,12 +8,12 @@ and dealing in order is the best that can be done with runs of layers, so more V
 import bisect
 from collections.abc import Mapping, Sequence
 
+from engine.layout.cuda_scratch import aligned
+from engine.layout.sizing import Sizing
 from engine.planner.cards import Card
 from engine.planner.costs import OpCost
 from engine.planner.plan import HOST
 from engine.planner.problem import Problem
-from engine.planner.sizing import Sizing
-from engine.planner.vram import aligned
 
 SHARE_STEPS = 1024  # how finely the expert caches are evened out
 
@@ -55,7 +55,7 @@ class _Dealer:
             fixed = problem.footprint.serving[index][0] if cost.experts else own
             self._fixed[cost.block] += fixed
             self._experts[cost.block] += own - fixed
-            if kept := cost.cache or cost.state:
+            if kept := cost.kept:
                 self._fixed[cost.block] += aligned(sizing.pool_bytes(kept))
         # By their reversed bits, so that however many are pinned, they are spread over all the cards.
         routed = (block for block, nbytes in enumerate(self._experts) if nbytes)

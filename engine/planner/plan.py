@@ -4,14 +4,15 @@ Daemon and worker may be of different versions, and each ignores the fields that
 default, and is safe to ignore. What a worker must obey belongs in Settings, where an unknown field is refused.
 """
 
+from collections.abc import Collection, Sequence
 from typing import Literal, get_args
 
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from pydantic import BaseModel, ConfigDict, computed_field
 
 from engine.errors import MoeboxError
-from engine.graph.caches import Cache, CacheGroup
+from engine.graph.caches import CacheGroup
 from engine.graph.graph import Graph
+from engine.layout.sizing import Sizing
 from engine.planner.machine import Image
 from engine.settings import CacheType, Isa
 from engine.units import MIB
@@ -24,10 +25,9 @@ PURPOSES: tuple[Purpose, ...] = get_args(Purpose)
 Residence = Literal["mapped", "arenas", "disk"]
 
 
-def cache_bytes(cache: Cache, cache_type: CacheType) -> int:
-    """What one token takes in one layer's cache. Each key and each value is padded to whole blocks."""
-    block_values, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[cache_type.upper()]]
-    return cache.heads * block_bytes * sum(-(-size // block_values) for size in (cache.key_size, cache.value_size))
+def serving_card(index: int, devices: Sequence[str], barred: Collection[int]) -> str | None:
+    """Where these experts are the host's and a card routes to them, that card. It may cache and stream them."""
+    return devices[index - 1] if devices[index] == HOST != devices[index - 1] and index not in barred else None
 
 
 class Frozen(BaseModel):
@@ -110,6 +110,20 @@ class Plan(Frozen):
     @property
     def cpus(self) -> list[int]:
         return [cpu for node in self.nodes for cpu in node.cpus]
+
+    @property
+    def sizing(self) -> Sizing:
+        return Sizing(
+            context=self.context,
+            cache_tokens=self.cache_tokens,
+            cache_type=self.cache_type,
+            max_batch=self.max_batch,
+            chunk_size=self.chunk_size,
+            max_outputs=self.max_outputs,
+            draft_tokens=self.draft_tokens,
+            groups=self.cache_groups,
+            streams=self.streaming_tokens is not None,
+        )
 
     def allocated(self, device: str, *purposes: Purpose) -> int:
         return sum(each.bytes for each in self.allocations if each.device == device and each.purpose in purposes)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from engine.errors import MoeboxError
 from engine.graph.graph import Graph
+from engine.layout.constants import PAGE_TOKENS
 from engine.planner.cards import Card, choose_cards
 from engine.planner.costs import list_costs
 from engine.planner.footprint import Footprint
@@ -21,7 +22,7 @@ from engine.planner.reasons import explain_choices, explain_speed
 from engine.planner.refusal import refuse, usual_quants
 from engine.planner.rules import placements, rule_warnings
 from engine.planner.search import break_even_tokens, solve
-from engine.planner.sizing import LEAST_CONTEXT, PAGE_TOKENS, wanted_sizing
+from engine.planner.sizing import LEAST_CONTEXT, wanted_sizing
 from engine.planner.speed import Rate, decode_rate, draft_cost, prefill_rate
 from engine.settings import Settings
 from engine.units import MIB, format_bytes, format_rate

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from engine.layout.sizing import Sizing
 from engine.planner.cards import CardChoice
 from engine.planner.costs import OpCost
 from engine.planner.footprint import Footprint
 from engine.planner.host import Host
-from engine.planner.sizing import Sizing
 from engine.settings import Settings
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from engine.graph.graph import Graph
+from engine.layout.sizing import Sizing
 from engine.planner.cards import Card
 from engine.planner.layout import Layout
 from engine.planner.machine import Machine
@@ -12,7 +13,6 @@ from engine.planner.numa import read_rate, spread
 from engine.planner.plan import HOST
 from engine.planner.problem import Problem
 from engine.planner.search import break_even_tokens
-from engine.planner.sizing import Sizing
 from engine.planner.speed import DISK_RATE, Rate, decode_rate, hit_rate, prefill_rate
 from engine.units import MIB, format_bytes, format_rate
 
@@ -130,7 +130,7 @@ def _holds(graph: Graph, problem: Problem, layout: Layout, card: Card) -> str:
     def name(layers: list[int]) -> str:
         return f"all {graph.layers} layers" if len(layers) == graph.layers > 1 else _numbered("layer", layers)
 
-    if attending := sorted({cost.block or 0 for cost in own if cost.cache or cost.state}):
+    if attending := sorted({cost.block or 0 for cost in own if cost.kept}):
         parts.append(f"the attention and cache of {name(attending)}")
     if layout.devices[-1] == card.device:
         parts.append("the output head")

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
+from engine.layout.constants import PAGE_TOKENS
 from engine.planner.layout import Layout
 from engine.planner.plan import HOST, Refusal
 from engine.planner.problem import Problem
 from engine.planner.search import fits, most_tokens, solve
-from engine.planner.sizing import PAGE_TOKENS
 from engine.settings import Settings, flag_name
 from engine.units import MIB, format_bytes
 

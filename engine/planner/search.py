@@ -4,12 +4,13 @@ import bisect
 from collections.abc import Iterator
 from dataclasses import replace
 
+from engine.layout.sizing import Sizing
 from engine.planner.cards import Card
 from engine.planner.layout import Layout, lay_out
 from engine.planner.placement import placements
 from engine.planner.plan import HOST
 from engine.planner.problem import Problem
-from engine.planner.sizing import LEAST_CONTEXT, Sizing
+from engine.planner.sizing import LEAST_CONTEXT
 from engine.planner.speed import decode_rate, prefill_rate
 
 CARD_CHUNKS = (1024, 2048, 4096)  # a longer step reads the experts less often, and leaves less room to cache them

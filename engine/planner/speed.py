@@ -4,11 +4,13 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
+from engine.graph.caches import Recurrence
+from engine.layout.sizing import cache_bytes
 from engine.planner.cards import Card
 from engine.planner.costs import OpCost
 from engine.planner.layout import Layout
 from engine.planner.numa import read_rate
-from engine.planner.plan import HOST, cache_bytes
+from engine.planner.plan import HOST
 from engine.planner.problem import Problem
 
 SHORT_DEPTH = 64  # the tokens in the cache, for the headline figure
@@ -88,7 +90,7 @@ class _Step:
                 seconds, cause = timed[key]
                 overlapped = self._idle if cost.beside_experts and device != HOST else 0.0
                 self._spend(seconds - overlapped if seconds > overlapped else 0.0, cause)
-            if cost.cache or cost.state:
+            if cost.kept:
                 self._idle = 0.0
             before = device
         total = sum(self._seconds.values())
@@ -142,13 +144,13 @@ class _Step:
 
     def _attention(self, cost: OpCost) -> tuple[float, float]:
         """The bytes of cache that it reads, and its operations."""
-        if cost.state:
-            return 2 * cost.state.slot_bytes, self._tokens * cost.state_ops
-        if not cost.cache:
+        operations = cost.decode_ops if self._decodes else cost.prefill_ops
+        if isinstance(cost.kept, Recurrence):
+            return 2 * cost.kept.slot_bytes, self._tokens * operations
+        if not cost.kept:
             return 0.0, 0.0
         seen = min(cost.window, self._depth + self._tokens / 2)
-        position_ops = cost.decode_position_ops if self._decodes else cost.prefill_position_ops
-        return seen * cache_bytes(cost.cache, self._layout.sizing.cache_type), self._rows(cost) * seen * position_ops
+        return seen * cache_bytes(cost.kept, self._layout.sizing.cache_type), self._rows(cost) * seen * operations
 
     def _rows(self, cost: OpCost) -> int:
         return 1 if cost.per_output and not self._decodes else self._tokens

@@ -1,8 +1,9 @@
 """The bytes that a decode step reads from memory, which set its speed."""
 
+from engine.graph.caches import Cache
 from engine.graph.graph import Graph
+from engine.layout.sizing import cache_bytes
 from engine.planner.costs import list_costs
-from engine.planner.plan import cache_bytes
 from engine.settings import CacheType
 
 
@@ -11,8 +12,8 @@ def decode_bytes(graph: Graph, batch: int, depth: int, cache_type: CacheType) ->
     total = 0.0
     for cost in list_costs(graph):
         total += cost.touched(batch) * cost.read_bytes
-        if cost.cache:
-            total += batch * min(depth, cost.window) * cache_bytes(cost.cache, cache_type)
-        if cost.state:
-            total += batch * cost.state.slot_bytes
+        if isinstance(cost.kept, Cache):
+            total += batch * min(depth, cost.window) * cache_bytes(cost.kept, cache_type)
+        elif cost.kept:
+            total += batch * cost.kept.slot_bytes
     return total

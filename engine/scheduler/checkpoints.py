@@ -11,23 +11,23 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from engine.backends.step import MAX_TARGETS
+from engine.layout.sizing import MAX_TARGETS
 from engine.planner.plan import Plan
+from engine.scheduler.group_tables import GroupTable, SlotTable, WindowTable
 from engine.scheduler.pages import PagePool
 from engine.scheduler.prefixes import Block
-from engine.scheduler.tails import State, Tail, Window
 
 # A template's last tokens open the reply, and the next turn may write them differently, as when it drops reasoning.
 PROMPT_MARGIN = 8
 LEAST_FORK_PAGES = 3  # a checkpoint at a fork may cost a step, which is more than a shorter way saves
-LEAST_WAYSIDE_PAGES = 8  # between the checkpoints that a sequence leaves on its way, so that they stay few
+LEAST_INTERIM_PAGES = 8  # between the checkpoints that a sequence leaves on its way, so that they stay few
 # The odds that a prompt goes on from a checkpoint: one that a request ended at, that a later prompt went past, and
 # that was only left on the way.
-LAST, PASSED, WAYSIDE = 1.0, 1 / 8, 1 / 1024
+LAST, PASSED, INTERIM = 1.0, 1 / 8, 1 / 1024
 
 
 @dataclass(slots=True)
-class _Kept:
+class _Checkpoint:
     before: Sequence[Block]  # the blocks that lead to its own
     pages: list[Sequence[int]]  # of each group
     used: int = 0  # the number of the last request to have started, when it was made or read
@@ -35,10 +35,10 @@ class _Kept:
 
 
 @dataclass(slots=True)
-class Trail:
-    """One sequence's part in all this."""
+class HybridState:
+    """What one sequence holds in the windowed and recurrent groups, and the checkpoints that it is to leave."""
 
-    tails: Sequence[Tail]
+    tables: Sequence[GroupTable]
     marks: set[int] = field(default_factory=set)  # positions where a checkpoint is wanted
     due: Sequence[int] = ()  # those that the step under way passes
     latest: Block | None = None  # its last checkpoint, unless that is at a mark
@@ -52,15 +52,14 @@ class Checkpoints:
         self._groups = plan.cache_groups[1:]
         self._pools = [PagePool(size) for size in plan.cache_pages[1:]]
         self._recurrent = any(group.kind == "recurrent" for group in self._groups)
-        self._kept: dict[Block, _Kept] = {}
+        self._kept: dict[Block, _Checkpoint] = {}
         self._requests = 0
 
-    def new_trail(self) -> Trail:
+    def new_state(self) -> HybridState:
         """Any thread may call this."""
-        pairs = zip(self._groups, self._pools, strict=True)
-        return Trail(
-            [Window(pool, group.window, self._page_tokens) if group.window else State(pool) for group, pool in pairs]
-        )
+        pairs, size = zip(self._groups, self._pools, strict=True), self._page_tokens
+        tables = [WindowTable(pool, group.window, size) if group.window else SlotTable(pool) for group, pool in pairs]
+        return HybridState(tables)
 
     def last_shareable(self, length: int) -> int:
         """The last position in a prompt of this length from which another prompt should expect to go on."""
@@ -72,78 +71,78 @@ class Checkpoints:
             count -= 1
         return blocks[:count]
 
-    def resume(self, trail: Trail, blocks: Sequence[Block], matched: int, prompt_tokens: int) -> None:
+    def resume(self, hybrid: HybridState, blocks: Sequence[Block], matched: int, prompt_tokens: int) -> None:
         """Goes on after restorable `blocks`, which are the first of `matched` that the prefix index has."""
         if not self._groups:
             return
         self._requests += 1
-        trail.marks.add(self.last_shareable(prompt_tokens))
+        hybrid.marks.add(self.last_shareable(prompt_tokens))
         if matched - len(blocks) >= LEAST_FORK_PAGES:
-            trail.marks.add(min(matched * self._page_tokens, self.last_shareable(prompt_tokens)))
+            hybrid.marks.add(min(matched * self._page_tokens, self.last_shareable(prompt_tokens)))
         if blocks:
-            for tail, pages in zip(trail.tails, self._renew(blocks[-1]).pages, strict=True):
-                tail.restore(len(blocks) * self._page_tokens, pages)
+            for table, pages in zip(hybrid.tables, self._renew(blocks[-1]).pages, strict=True):
+                table.restore(len(blocks) * self._page_tokens, pages)
 
-    def chunk_end(self, trail: Trail, start: int, end: int) -> int:
+    def chunk_end(self, hybrid: HybridState, start: int, end: int) -> int:
         """A recurrent state can be kept at one mark in a chunk, and only near its end."""
-        marks = _between(trail.marks, start, end) if self._recurrent else ()
+        marks = _between(hybrid.marks, start, end) if self._recurrent else ()
         return marks[0] if marks and (len(marks) > 1 or end - marks[0] >= MAX_TARGETS) else end
 
-    def open(self, trail: Trail, start: int, end: int, outputs: int) -> list[Sequence[int]]:
+    def open(self, hybrid: HybridState, start: int, end: int, outputs: int) -> list[Sequence[int]]:
         """The page tables of a segment that may be rolled back to any of its outputs."""
-        due = _between(trail.marks, start, end)
+        due = _between(hybrid.marks, start, end)
         if not (due and self._recurrent):
             due = _between({*due, end - end % self._page_tokens}, start, end)
-        trail.due = due
+        hybrid.due = due
         stops = {*due, *range(end - outputs + 1, end), end}
-        return [tail.open(start, end, stops, self._take) for tail in trail.tails]
+        return [table.open(start, end, stops, self._take) for table in hybrid.tables]
 
-    def close(self, trail: Trail, blocks: Sequence[Block], position: int) -> None:
+    def close(self, hybrid: HybridState, blocks: Sequence[Block], position: int) -> None:
         """Goes on from `position`. `blocks` are the sequence's full pages."""
-        for stop in trail.due:
+        for stop in hybrid.due:
             if stop <= position:
-                self._keep(trail, blocks[: stop // self._page_tokens])
-        for tail in trail.tails:
-            tail.close(position)
+                self._keep(hybrid, blocks[: stop // self._page_tokens])
+        for table in hybrid.tables:
+            table.close(position)
 
-    def release(self, trail: Trail) -> None:
-        trail.latest = None
-        for tail in trail.tails:
-            tail.restore(0, ())
+    def release(self, hybrid: HybridState) -> None:
+        hybrid.latest = None
+        for table in hybrid.tables:
+            table.restore(0, ())
 
     def drop(self, block: Block) -> None:
         if kept := self._kept.pop(block, None):
             for pool, pages in zip(self._pools, kept.pages, strict=True):
                 pool.give_back(pages)
 
-    def audit(self, trails: Sequence[Trail]) -> None:
+    def audit(self, hybrids: Sequence[HybridState]) -> None:
         for group, pool in enumerate(self._pools):
             holders = [kept.pages[group] for kept in self._kept.values()]
-            holders += [trail.tails[group].held() for trail in trails]
+            holders += [hybrid.tables[group].held() for hybrid in hybrids]
             pool.audit(page for pages in holders for page in pages)
 
-    def _keep(self, trail: Trail, blocks: Sequence[Block]) -> None:
+    def _keep(self, hybrid: HybridState, blocks: Sequence[Block]) -> None:
         block, position = blocks[-1], len(blocks) * self._page_tokens
-        if trail.latest in self._kept:
-            self._kept[trail.latest].odds = WAYSIDE
-            if self._pages_saved(self._kept[trail.latest]) < LEAST_WAYSIDE_PAGES:
-                self.drop(trail.latest)
-        if position in trail.marks:
+        if hybrid.latest in self._kept:
+            self._kept[hybrid.latest].odds = INTERIM
+            if self._pages_saved(self._kept[hybrid.latest]) < LEAST_INTERIM_PAGES:
+                self.drop(hybrid.latest)
+        if position in hybrid.marks:
             for passed in filter(None, map(self._kept.get, blocks)):
                 passed.odds = min(passed.odds, PASSED)
-        trail.latest = None if position in trail.marks or block in self._kept else block
+        hybrid.latest = None if position in hybrid.marks or block in self._kept else block
         if block not in self._kept:
-            self._kept[block] = _Kept(blocks[:-1], [tail.at(position) for tail in trail.tails])
+            self._kept[block] = _Checkpoint(blocks[:-1], [table.at(position) for table in hybrid.tables])
             for pool, pages in zip(self._pools, self._kept[block].pages, strict=True):
                 pool.hold(pages)
         self._renew(block)
 
-    def _renew(self, block: Block) -> _Kept:
+    def _renew(self, block: Block) -> _Checkpoint:
         kept = self._kept[block] = self._kept.pop(block)  # of equal worths, the first is dropped
         kept.used, kept.odds = self._requests, LAST
         return kept
 
-    def _pages_saved(self, kept: _Kept) -> int:
+    def _pages_saved(self, kept: _Checkpoint) -> int:
         """Those since the checkpoint before it."""
         counts = (count for count, block in enumerate(reversed(kept.before), 1) if block in self._kept)
         return next(counts, len(kept.before) + 1)

@@ -9,6 +9,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from engine.scheduler.job import Job
+
 MARGIN = 0.05  # by which a token's chance must pass the break-even point
 TOLERANCE = 1.25  # the plan's cost stands until the clock shows this many times more, so that replies usually repeat
 SAMPLES, LEAST_SAMPLES = 7, 3
@@ -21,10 +23,8 @@ class Guess(NamedTuple):
 
 
 class Drafter(Protocol):
-    """Each reply has its own."""
-
-    def guess(self, tokens: Sequence[int], most: int) -> list[Guess]:
-        """What may follow `tokens`, which only ever grow."""
+    def propose(self, jobs: Sequence[Job], most: int) -> list[list[Guess]]:
+        """For each job of a step, up to `most` tokens that may follow its own, which only ever grow."""
         ...
 
 

@@ -2,12 +2,12 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 
 from engine.backends.step import Backend, Logits
 from engine.errors import MoeboxError
-from engine.places import Places
 from engine.planner.plan import Plan
+from engine.quota import TenantQuota
 from engine.scheduler.drafts import Drafter
 from engine.scheduler.job import Job
 from engine.scheduler.lookup import PromptLookup
@@ -30,22 +30,21 @@ class Generator:
         plan: Plan,
         end_tokens: Container[int],
         stall_seconds: float = STALL_SECONDS,
-        new_drafter: Callable[[], Drafter] = PromptLookup,
+        drafter: Drafter | None = None,
     ) -> None:
         self._backend = backend
         self._context = plan.context
         self._end_tokens = end_tokens
-        self._new_drafter = new_drafter
-        self._scheduler = Scheduler(plan, stall_seconds)
+        self._scheduler = Scheduler(plan, stall_seconds, drafter or PromptLookup())
         self._arrivals: deque[Job] = deque()
-        self._places = Places(plan.max_batch + MAX_WAITING)
+        self._quota = TenantQuota(plan.max_batch + MAX_WAITING)
         self._masks = Masks()
 
     def submit(self, request: Request) -> Job:
         if len(request.prompt) >= self._context:
             raise ContextError(len(request.prompt), self._context)
-        job = Job(request, self._context, self._scheduler.checkpoints.new_trail(), self._new_drafter())
-        if not self._places.take(job.tenant):
+        job = Job(request, self._context, self._scheduler.checkpoints.new_state())
+        if not self._quota.take(job.tenant):
             raise QueueFullError
         self._arrivals.append(job)
         return job
@@ -132,9 +131,9 @@ class Generator:
 
     def _end(self, job: Job, ending: Ending) -> None:
         if isinstance(ending, NotFiniteError):
-            self._scheduler.distrust(job)
+            self._scheduler.invalidate(job)
         self._scheduler.remove(job)
-        self._places.give_back(job.tenant)
+        self._quota.give_back(job.tenant)
         if isinstance(ending, MoeboxError):
             job.end("failed", ending)
         else:

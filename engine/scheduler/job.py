@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.errors import MoeboxError
-from engine.scheduler.checkpoints import Trail
-from engine.scheduler.drafts import Drafter
+from engine.scheduler.checkpoints import HybridState
 from engine.scheduler.prefixes import Lease, root_key
 from engine.scheduler.request import Outcome, Reason, Request
 from engine.scheduler.sampler import Sampler
@@ -17,7 +16,7 @@ Mask = NDArray[np.uint8] | None
 
 
 class Job:
-    def __init__(self, request: Request, context: int, trail: Trail, drafter: Drafter) -> None:
+    def __init__(self, request: Request, context: int, hybrid: HybridState) -> None:
         self.tenant = request.tenant
         self.listener = request.listener
         self.alternatives = request.logprobs
@@ -28,8 +27,7 @@ class Job:
         self.prompt_tokens = len(self.tokens)
         self.limit = min(context, self.prompt_tokens + (request.max_tokens or context))
         self.lease = Lease(root=root_key(request.salt))
-        self.trail = trail
-        self.drafter = drafter
+        self.hybrid = hybrid
         self.seeded = request.sampling.seed is not None
         self.cached = 0  # how many of the tokens are in the cache
         self.reused = self.prompt_tokens  # how many it has never had to compute, once it has started
@@ -46,6 +44,11 @@ class Job:
     @property
     def reply(self) -> list[int]:
         return self.tokens[self.prompt_tokens :]
+
+    @property
+    def most_drafts(self) -> int:
+        """A step draws one token more than it checks."""
+        return self.limit - len(self.tokens) - 1
 
     @property
     def is_ready(self) -> bool:

@@ -2,8 +2,10 @@
 
 import sys
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 from engine.scheduler.drafts import Guess
+from engine.scheduler.job import Job
 
 # For a match of at least this many tokens, the chance that it goes on, before this reply has shown otherwise.
 PRIORS = {2: 0.25, 4: 0.5, 8: 0.7, 16: 0.85, 32: 0.92}
@@ -11,7 +13,19 @@ MEMORY = 16  # the observations that a chance is averaged over
 
 
 class PromptLookup:
-    """It checks its guesses against what came, whether or not they were run, so it learns at no cost."""
+    def __init__(self) -> None:
+        self._histories: WeakKeyDictionary[Job, History] = WeakKeyDictionary()
+
+    def propose(self, jobs: Sequence[Job], most: int) -> list[list[Guess]]:
+        histories = self._histories
+        return [
+            (histories.get(job) or histories.setdefault(job, History())).guess(job.tokens, min(most, job.most_drafts))
+            for job in jobs
+        ]
+
+
+class History:
+    """One job's text. It checks its guesses against what came, whether or not they ran, so it learns at no cost."""
 
     def __init__(self) -> None:
         self._text = ""  # a character for each token: a string can be searched quickly, with no index to build
@@ -21,7 +35,8 @@ class PromptLookup:
 
     def guess(self, tokens: Sequence[int], most: int) -> list[Guess]:
         new = tokens[len(self._text) :]
-        self._learn(new)
+        if self._guessed:
+            self._learn(new)
         self._text += "".join([chr(token % sys.maxunicode) for token in new])
         self._matched, follows = self._search()
         self._guessed = tokens[follows : follows + most] if self._matched else ()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from engine.backends.step import Segment
 from engine.planner.plan import Plan
 from engine.scheduler.checkpoints import Checkpoints
-from engine.scheduler.drafts import DraftCost, worth_checking
+from engine.scheduler.drafts import DraftCost, Drafter, worth_checking
 from engine.scheduler.fairness import TURN_TOKENS, first_to_go, holds_up, in_turn, page_victim, seat_victim
 from engine.scheduler.job import Job
 from engine.scheduler.pages import PagePool
@@ -19,12 +19,12 @@ Batch = list[tuple[Job, Segment]]
 
 
 class Scheduler:
-    def __init__(self, plan: Plan, stall_seconds: float) -> None:
+    def __init__(self, plan: Plan, stall_seconds: float, drafter: Drafter) -> None:
         self._page_tokens = plan.page_tokens
         self._chunk_size = plan.chunk_size
         self._seats = min(plan.max_batch, plan.max_outputs, plan.chunk_size)
         self._stall_seconds = stall_seconds
-        self._draft_tokens, self._draft_cost = plan.draft_tokens, DraftCost(plan.draft_cost)
+        self._drafter, self._draft_tokens, self._draft_cost = drafter, plan.draft_tokens, DraftCost(plan.draft_cost)
         self._max_outputs = min(plan.max_outputs, plan.chunk_size)
         self._pool_size = plan.cache_pages[0]
         self._pages = PagePool(self._pool_size)
@@ -75,8 +75,8 @@ class Scheduler:
             read += len(segment.tokens) - segment.outputs
             outputs += segment.outputs
             self._prefixes.publish(job.lease, job.tokens, job.cached)
-            if job.trail.tails:
-                self.checkpoints.close(job.trail, job.lease.blocks, job.cached)
+            if job.hybrid.tables:
+                self.checkpoints.close(job.hybrid, job.lease.blocks, job.cached)
         if read:
             self._prefill_tps = read / seconds
         else:
@@ -85,13 +85,13 @@ class Scheduler:
     def remove(self, job: Job) -> None:
         (self.running if job in self.running else self.waiting).remove(job)
         self._prefixes.release(job.lease)
-        self.checkpoints.release(job.trail)
+        self.checkpoints.release(job.hybrid)
         del self._rotation[job.tenant]
         if any(each.tenant == job.tenant for each in (*self.running, *self.waiting)):
             self._rotation[job.tenant] = None
         self._may_admit = True
 
-    def distrust(self, job: Job) -> None:
+    def invalidate(self, job: Job) -> None:
         """Drops the pages behind a job's NaN: those that it wrote, and those that it alone was reading.
 
         The latter may be the work of a job that left before it saw any logits. Jobs that read the former start again.
@@ -105,7 +105,7 @@ class Scheduler:
 
     def audit(self) -> None:
         self._prefixes.audit([job.lease for job in self.running])
-        self.checkpoints.audit([job.trail for job in self.running])
+        self.checkpoints.audit([job.hybrid for job in self.running])
 
     def _admit(self) -> None:
         """Tenants take turns, and a job which must wait does not hold up one that need not."""
@@ -123,7 +123,7 @@ class Scheduler:
             self._prefixes.attach(job.lease, blocks)
             # The whole prompt's pages are taken at once: prompts that each held a part could block each other.
             if self._make_room(job):
-                self.checkpoints.resume(job.trail, blocks, len(matched), job.prompt_tokens)
+                self.checkpoints.resume(job.hybrid, blocks, len(matched), job.prompt_tokens)
                 job.cached = len(blocks) * self._page_tokens
                 # What it must read again lengthens its turn, so that tenants who swap places mostly do new work.
                 job.turn_ends = job.cached + TURN_TOKENS + 2 * max(0, job.furthest - job.cached)
@@ -156,7 +156,7 @@ class Scheduler:
                 while fork < last and other.tokens[fork : fork + size] == job.tokens[fork : fork + size]:
                     fork += size
                 if fork > max(start, other.cached):
-                    other.trail.marks.add(fork)
+                    other.hybrid.marks.add(fork)
                     return True
         return False
 
@@ -194,7 +194,7 @@ class Scheduler:
             count = min(len(job.tokens) - job.cached, share if batch else room)
             if count <= 0:
                 return
-            end = self.checkpoints.chunk_end(job.trail, job.cached, job.cached + count)
+            end = self.checkpoints.chunk_end(job.hybrid, job.cached, job.cached + count)
             batch.append(self._segment(job, job.tokens[job.cached : end], int(end == len(job.tokens))))
             if end < len(job.tokens):
                 return
@@ -202,7 +202,7 @@ class Scheduler:
 
     def _with_drafts(self, jobs: list[Job]) -> Batch:
         room = min(self._draft_tokens, self._max_outputs - len(jobs))
-        guesses = [job.drafter.guess(job.tokens, min(room, job.limit - len(job.tokens) - 1)) for job in jobs if room]
+        guesses = self._drafter.propose(jobs, room) if room and jobs else []
         if not any(guesses):
             return [self._segment(job, job.tokens[-1:], 1) for job in jobs]
         # Drafts change how logits are rounded, so the clock must have no say in a reply that has to repeat.
@@ -215,5 +215,5 @@ class Scheduler:
 
     def _segment(self, job: Job, tokens: Sequence[int], outputs: int) -> tuple[Job, Segment]:
         start = job.cached
-        tails = self.checkpoints.open(job.trail, start, start + len(tokens), outputs) if job.trail.tails else ()
-        return job, Segment(tokens, start, [job.lease.table, *tails], outputs)
+        tables = self.checkpoints.open(job.hybrid, start, start + len(tokens), outputs) if job.hybrid.tables else ()
+        return job, Segment(tokens, start, [job.lease.table, *tables], outputs)

@@ -131,6 +131,6 @@ def test_a_long_reply_holds_only_its_window_or_its_state(group, most):
     generator, _ = checksum_generator(groups=(FULL, group), **ROOMY)
     job, held = generator.submit(Request([1], 200)), []
     while generator.step():
-        held.append(len(job.trail.tails[0].held()))
+        held.append(len(job.hybrid.tables[0].held()))
     assert max(held) <= most
     assert is_right(job)

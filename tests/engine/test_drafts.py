@@ -1,4 +1,3 @@
-import functools
 import math
 import random
 
@@ -8,7 +7,8 @@ from engine.backends.cpu.backend import CpuBackend
 from engine.graph.caches import FULL
 from engine.scheduler.drafts import DraftCost, Guess, worth_checking
 from engine.scheduler.generator import Generator
-from engine.scheduler.lookup import PromptLookup
+from engine.scheduler.job import Job
+from engine.scheduler.lookup import History, PromptLookup
 from engine.scheduler.request import Request
 from engine.scheduler.sampler import Sampling
 from tests.support.checksum import FORGETFUL, answered, checksum_generator, finish, is_right, prompt_of
@@ -37,8 +37,9 @@ class Replay:
     def __init__(self, known):
         self.known = known
 
-    def guess(self, tokens, most):
-        return [Guess(self.known[at] ^ (at % 5 == 0), 1.0) for at in range(len(tokens), len(tokens) + most)]
+    def propose(self, jobs, most):
+        spans = (range(len(job.tokens), len(job.tokens) + min(most, job.most_drafts)) for job in jobs)
+        return [[Guess(self.known[at] ^ (at % 5 == 0), 1.0) for at in span] for span in spans]
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "qwen3_5_moe_text"])
@@ -51,22 +52,35 @@ def test_a_seeded_reply_is_the_same_with_drafts_and_without(family):
         finish(generator)
         return job
 
-    plain = reply(PromptLookup, False)
-    drafted = reply(functools.partial(Replay, plain.tokens), True)
+    plain = reply(None, False)
+    drafted = reply(Replay(plain.tokens), True)
     assert drafted.tokens == plain.tokens
     assert plain.drafted == 0 < drafted.accepted < drafted.drafted
 
 
 def test_the_lookup_follows_the_longest_match_and_then_the_latest():
-    assert [each.token for each in PromptLookup().guess([1, 2, 3, 4, 5, 6, 9, 3, 4, 7, 1, 2, 3, 4], 2)] == [5, 6]
-    assert [each.token for each in PromptLookup().guess([3, 4, 5, 9, 3, 4, 7, 8, 3, 4], 2)] == [7, 8]
-    assert [each.token for each in PromptLookup().guess([0xD800, 1 << 23, 5, 0xD800, 1 << 23], 1)] == [5]
-    assert PromptLookup().guess([1, 2, 3, 2], 2) == PromptLookup().guess([1], 2) == []
+    assert [each.token for each in History().guess([1, 2, 3, 4, 5, 6, 9, 3, 4, 7, 1, 2, 3, 4], 2)] == [5, 6]
+    assert [each.token for each in History().guess([3, 4, 5, 9, 3, 4, 7, 8, 3, 4], 2)] == [7, 8]
+    assert [each.token for each in History().guess([0xD800, 1 << 23, 5, 0xD800, 1 << 23], 1)] == [5]
+    assert History().guess([1, 2, 3, 2], 2) == History().guess([1], 2) == []
+
+
+def test_each_job_of_a_batch_is_drafted_from_its_own_text_and_within_its_limit():
+    prompts = {(1, 2, 3, 4, 5, 1, 2): 9, (1, 2, 7, 8, 9, 1, 2): 3, (6, 1, 2): 9}
+    jobs, lookup = [Job(Request(prompt, most), 64, None) for prompt, most in prompts.items()], PromptLookup()
+
+    def proposed(jobs):
+        return [[each.token for each in guesses] for guesses in lookup.propose(jobs, 3)]
+
+    assert proposed(jobs) == [[3, 4, 5], [7, 8], []]
+    jobs[0].tokens.append(3)
+    jobs[1].tokens.append(7)
+    assert proposed(jobs[1::-1]) == [[8], [4, 5, 1]]
 
 
 def drafts_over(text, start, cost):
     """Plays `text` as a reply, and returns the time that it takes, in plain steps for each token."""
-    lookup, at, time = PromptLookup(), start, 0.0
+    lookup, at, time = History(), start, 0.0
     while at < len(text) - 8:
         [drafts] = worth_checking([lookup.guess(text[:at], 7)], cost, 7)
         at += 1 + next((index for index, draft in enumerate(drafts) if draft != text[at + index]), len(drafts))

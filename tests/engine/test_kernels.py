@@ -15,7 +15,6 @@ from engine.backends.cpu import _native
 from engine.backends.cpu.memory import allocate
 from engine.backends.cpu.selfcheck import multiply
 from engine.modelfile.weight_types import FLOAT_TYPES, WEIGHT_TYPES, lookup_tables
-from engine.planner.sizing import PAGE_TOKENS
 from tests.support import needs
 from tests.support.ggufs import random_rows
 from tests.support.native import KERNELS, NATIVE, TESTS, build, kernels, marks
@@ -158,7 +157,6 @@ def test_python_and_the_kernels_agree_on_their_constants():
 
     assert {kind for kind in Type if has_kernel(kind)} == set(WEIGHT_TYPES)
     assert {kind for kind in Type if can_dequantise(kind)} == set(WEIGHT_TYPES)
-    assert _native.PAGE_TOKENS == PAGE_TOKENS
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates an older x86 with this machine's libraries")

@@ -9,8 +9,8 @@ from engine.backends.cpu import _native, backend, memory, nodes
 from engine.errors import MoeboxError
 from engine.families import build_graph
 from engine.graph.ops import Buffer
+from engine.layout.buffers import lay_out_buffers
 from engine.modelfile.model import open_model
-from engine.planner.buffers import lay_out_buffers
 from engine.planner.machine import Limits, Node, Profile
 from engine.planner.plan import Plan
 from engine.planner.planner import plan_model

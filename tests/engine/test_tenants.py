@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from engine.graph.caches import FULL
-from engine.places import Places
+from engine.quota import TenantQuota
 from engine.scheduler import masks
 from engine.scheduler.fairness import TURN_TOKENS
 from engine.scheduler.generator import MAX_WAITING
@@ -172,7 +172,7 @@ def test_a_storm_of_tenants_leaves_every_reply_right_and_none_waiting(seed, monk
 
 
 def test_each_flood_leaves_places_for_the_next_tenant():
-    places = Places(64)
+    places = TenantQuota(64)
     taken = [sum(places.take(bytes([tenant])) for _ in range(999)) for tenant in range(5)]
     assert taken == [64, 32, 16, 8, 4]
     places.give_back(bytes([0]), 64)

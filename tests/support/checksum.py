@@ -8,9 +8,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from engine.backends.step import MAX_TARGETS
 from engine.graph.caches import FULL, RECURRENT, CacheGroup
-from engine.planner.sizing import Sizing
+from engine.layout.sizing import MAX_TARGETS, Sizing
 from engine.scheduler.drafts import Guess
 from engine.scheduler.generator import Generator
 from engine.scheduler.request import Listener, Request
@@ -94,7 +93,10 @@ class Checksum:
 class Oracle:
     """A drafter that knows the Checksum model, and is wrong about one token in four."""
 
-    def guess(self, tokens, most):
+    def propose(self, jobs, most):
+        return [self._guess(job.tokens, min(most, job.most_drafts)) for job in jobs]
+
+    def _guess(self, tokens, most):
         tokens = list(tokens)
         for _ in range(most):
             tokens.append(follower(tokens) ^ (len(tokens) * follower(tokens) % 7 < 2))
@@ -135,10 +137,10 @@ def checksum_generator(end_tokens=(), poison=-1, stall_seconds=math.inf, pages=1
         plan.draft_tokens,
         groups,
     )
-    with mock.patch("engine.planner.sizing.PAGE_TOKENS", 4):
+    with mock.patch("engine.layout.sizing.PAGE_TOKENS", 4):
         plan = plan.model_copy(update={"cache_groups": groups, "cache_pages": tuple(map(sizing.pages, groups))})
     backend = Watched(Checksum(plan, poison), plan)
-    return Generator(backend, plan, end_tokens, stall_seconds, Oracle), backend
+    return Generator(backend, plan, end_tokens, stall_seconds, Oracle()), backend
 
 
 def finish(generator):

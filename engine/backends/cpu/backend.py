@@ -13,10 +13,10 @@ from engine.backends.step import Logits, Segment
 from engine.errors import MoeboxError
 from engine.graph.caches import RECURRENT
 from engine.graph.graph import Graph
+from engine.layout.cpu_scratch import scratch_bytes
 from engine.modelfile.mapping import Progress
 from engine.modelfile.model import ModelFile
 from engine.planner.plan import Plan
-from engine.planner.scratch import shared_scratch_bytes, thread_scratch_bytes
 from engine.settings import Isa
 
 UNPINNED = "The threads could not be pinned to their cores, so speed may vary."
@@ -74,8 +74,8 @@ def assemble(
     kernels: _native.Kernels, stages: Sequence[Stage], operands: Operands, graph: Graph, plan: Plan
 ) -> tuple[_native.Program, tuple[Bytes, Bytes]]:
     """The program, and the scratch that must outlive it."""
-    own_bytes = thread_scratch_bytes(graph)
-    shared = allocate(shared_scratch_bytes(graph, plan.chunk_size, plan.max_outputs, plan.threads))
+    shared_bytes, own_bytes = scratch_bytes(graph, plan.chunk_size, plan.max_outputs, plan.threads)
+    shared = allocate(shared_bytes)
     own, first = reserve(plan.threads * own_bytes), 0
     for node in plan.nodes:
         with threads_on(node, 1) as local:

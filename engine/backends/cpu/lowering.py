@@ -1,6 +1,6 @@
 """Turns a Graph's ops into native ones."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import astuple
 
 import numpy as np
@@ -8,8 +8,12 @@ import numpy as np
 from engine.backends.cpu import _native
 from engine.backends.cpu.operands import Operands
 from engine.graph import ops
+from engine.graph.caches import Cache, Recurrence
+from engine.graph.table import OpTable
+from engine.graph.weights import Linear, Weight
 
 Stage = list[ops.Op]  # the ops that one native op computes
+LOWERINGS = OpTable[_native.Op]()  # given the Operands and a stage's ops
 
 
 def fuse(graph_ops: Sequence[ops.Op]) -> list[Stage]:
@@ -24,57 +28,85 @@ def fuse(graph_ops: Sequence[ops.Op]) -> list[Stage]:
     return stages
 
 
-def lower(stage: Stage, memory: Operands) -> object:
-    op = stage[0]
-    buffer, matrix, out = memory.buffer, memory.matrix, memory.buffer(op.out)
-    match op:
-        case ops.Embed():
-            return _native.Embed(out, matrix(op.table), op.scale)
-        case ops.Select():
-            return _native.Select(out, buffer(op.x))
-        case ops.Gather():
-            return _native.Gather(out, buffer(op.x), [(run.start, len(run)) for run in op.runs])
-        case ops.Norm():
-            return _native.Norm(out, buffer(op.x), memory.floats(op.weight).tolist() or [1.0] * op.size, op.epsilon)
-        case ops.Add():
-            factor = memory.floats(op.factor).item() if op.factor else 1.0
-            return _native.Add(out, buffer(op.x), buffer(op.y), op.scale, buffer(op.gate) if op.gate else None, factor)
-        case ops.Cap():
-            return _native.Cap(out, buffer(op.x), op.limit)
-        case ops.Gate():
-            return _native.Gate(out, buffer(op.x), buffer(op.gate), op.gating and _native.Gating(*astuple(op.gating)))
-        case ops.Angles():
-            frequencies = np.array(op.frequencies, np.float32) / (memory.floats(op.divisors) if op.divisors else 1)
-            return _native.Angles(out, frequencies.tolist(), op.magnitude)
-        case ops.Rope():
-            return _native.Rope(out, buffer(op.x), buffer(op.angles), op.head_size, op.offset, op.interleaved)
-        case ops.Matmul():
-            matmuls = [each for each in stage if isinstance(each, ops.Matmul)]
-            projections = [_native.Projection(buffer(m.out), matrix(m.linear), m.scale) for m in matmuls]
-            return _native.Matmuls(buffer(op.x), projections)
-        case ops.Attention():
-            inputs = map(buffer, (op.q, op.k, op.v))
-            return _native.Attention(
-                out, *inputs, memory.cache(op.cache), op.scale, op.window or 0, memory.floats(op.sinks).tolist()
-            )
-        case ops.LatentAttention():
-            inputs = map(buffer, (op.q, op.latent, op.k_rotated))
-            return _native.LatentAttention(
-                out, *inputs, memory.cache(op.cache), matrix(op.key), matrix(op.value), op.key_absorbs, op.scale
-            )
-        case ops.Convolution():
-            taps = memory.floats(op.taps).T.flatten().tolist()
-            return _native.Convolution(out, buffer(op.x), taps, memory.recurrence(op.state))
-        case ops.DeltaRule():
-            inputs = map(buffer, (op.qkv, op.decay, op.strength))
-            decay = (memory.floats(each).tolist() for each in (op.rate, op.bias))
-            state = memory.recurrence(op.state)
-            return _native.DeltaRule(out, *inputs, *decay, state, op.key_heads, op.tiled, op.epsilon)
-        case ops.Route():
-            scores = buffer(op.logits), op.scoring == "sigmoid", memory.floats(op.bias).tolist()
-            return _native.Route(out, *scores, *astuple(op.groups), op.normalise, op.scale)
-        case ops.FeedForward():
-            matrices, gating = map(matrix, (op.gate, op.up, op.down)), _native.Gating(*astuple(op.gating))
-            routing = buffer(op.routing) if isinstance(op, ops.Experts) else None
-            return _native.Experts(out, buffer(op.x), *matrices, gating, routing)
-    raise TypeError(f"{type(op).__name__} has no native form")
+def lower(stage: Stage, memory: Operands) -> _native.Op:
+    return LOWERINGS[type(stage[0])](memory, *stage)
+
+
+def _namesake(memory: Operands, op: ops.Op, *fields: object, name: str = "") -> _native.Op:
+    """The native op of the same name, with these fields in their native forms."""
+
+    def operand(field: object) -> object:
+        match field:
+            case ops.Buffer():
+                return memory.buffer(field)
+            case Weight() if field not in op.matrices:
+                return memory.floats(field).tolist()
+            case Weight() | Linear():
+                return memory.matrix(field)
+            case Cache():
+                return memory.cache(field)
+            case Recurrence():
+                return memory.recurrence(field)
+            case ops.Gating():
+                return _native.Gating(*astuple(field))
+        return field
+
+    make: Callable[..., _native.Op] = getattr(_native, name or type(op).__name__)
+    return make(*map(operand, fields))
+
+
+@LOWERINGS.register
+def _same_fields(
+    memory: Operands,
+    op: ops.Embed | ops.Select | ops.Cap | ops.Rope | ops.Gate | ops.LatentAttention | ops.DeltaRule | ops.Experts,
+) -> _native.Op:
+    return _namesake(memory, op, *vars(op).values())
+
+
+@LOWERINGS.register
+def _feed_forward(memory: Operands, op: ops.FeedForward) -> _native.Op:
+    return _namesake(memory, op, *vars(op).values(), None, name="Experts")  # with no routing
+
+
+@LOWERINGS.register
+def _matmuls(memory: Operands, op: ops.Matmul, *more: ops.Matmul) -> _native.Op:
+    projections = [_native.Projection(memory.buffer(m.out), memory.matrix(m.linear), m.scale) for m in (op, *more)]
+    return _namesake(memory, op, op.x, projections, name="Matmuls")
+
+
+@LOWERINGS.register
+def _gather(memory: Operands, op: ops.Gather) -> _native.Op:
+    return _namesake(memory, op, op.out, op.x, [(run.start, len(run)) for run in op.runs])
+
+
+@LOWERINGS.register
+def _norm(memory: Operands, op: ops.Norm) -> _native.Op:
+    return _namesake(memory, op, op.out, op.x, op.weight or [1.0] * op.size, op.epsilon)
+
+
+@LOWERINGS.register
+def _add(memory: Operands, op: ops.Add) -> _native.Op:
+    factor = memory.floats(op.factor).item() if op.factor else 1.0
+    return _namesake(memory, op, op.out, op.x, op.y, op.scale, op.gate, factor)
+
+
+@LOWERINGS.register
+def _angles(memory: Operands, op: ops.Angles) -> _native.Op:
+    frequencies = np.array(op.frequencies, np.float32) / (memory.floats(op.divisors) if op.divisors else 1)
+    return _namesake(memory, op, op.out, frequencies.tolist(), op.magnitude)
+
+
+@LOWERINGS.register
+def _attention(memory: Operands, op: ops.Attention) -> _native.Op:
+    return _namesake(memory, op, op.out, op.q, op.k, op.v, op.cache, op.scale, op.window or 0, op.sinks or [])
+
+
+@LOWERINGS.register
+def _convolution(memory: Operands, op: ops.Convolution) -> _native.Op:
+    return _namesake(memory, op, op.out, op.x, memory.floats(op.taps).T.flatten().tolist(), op.state)
+
+
+@LOWERINGS.register
+def _route(memory: Operands, op: ops.Route) -> _native.Op:
+    scoring = op.logits, op.scoring == "sigmoid", op.bias or []
+    return _namesake(memory, op, op.out, *scoring, *astuple(op.groups), op.normalise, op.scale)

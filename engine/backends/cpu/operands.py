@@ -14,9 +14,9 @@ from engine.graph.caches import Cache, Recurrence
 from engine.graph.graph import Graph
 from engine.graph.ops import Buffer
 from engine.graph.weights import Linear, Weight
-from engine.planner.buffers import lay_out_buffers
+from engine.layout.buffers import lay_out_buffers
+from engine.layout.sizing import page_bytes
 from engine.planner.plan import Plan
-from engine.planner.sizing import page_bytes
 
 Floats = NDArray[np.float32]
 
@@ -40,10 +40,8 @@ class Operands:
     def buffer(self, buffer: Buffer) -> _native.Buffer:
         return _native.Buffer(self.rows(buffer), buffer.per_output)
 
-    def floats(self, weight: Weight | None) -> Floats:
-        """For norms, biases and the like, which are small. None has no numbers."""
-        if weight is None:
-            return np.empty(0, np.float32)
+    def floats(self, weight: Weight) -> Floats:
+        """For norms, biases and the like, which are small."""
         self._widened.append(gguf.dequantize(np.ascontiguousarray(weight.stored(self._weights)), weight.type))
         return self._widened[-1]
 

@@ -27,12 +27,7 @@ def trusted_kernels(isa: Isa, graph: Graph, weights: MappedWeights) -> tuple[_na
     generator, notes = np.random.default_rng(0), []
 
     def disagree(run: Callable[..., Floats], *arguments: object) -> bool:
-        expected, found = run(portable, *arguments), run(kernels, *arguments)
-        # Weights that hold NaN are no fault of the kernel; the request that meets them fails and says so.
-        return (
-            bool(np.isfinite(expected).all())
-            and not np.abs(found - expected).max() <= TOLERANCE * np.abs(expected).max()
-        )
+        return not is_close(run(portable, *arguments), run(kernels, *arguments), TOLERANCE)
 
     for tensor in {(each.type, each.shape[-1]): each for each in graph.tensors if len(each.shape) > 1}.values():
         stored = weights.stored(tensor)
@@ -51,6 +46,11 @@ def trusted_kernels(isa: Isa, graph: Graph, weights: MappedWeights) -> tuple[_na
     if disagree(small_layer, square) or (graph.recurrences and disagree(recurrent_layer, square)):
         return all_portable
     return kernels, notes
+
+
+def is_close(expected: Floats, found: Floats, tolerance: float) -> bool:
+    # Weights that hold NaN are no fault of the kernel; the request that meets them fails and says so.
+    return not np.isfinite(expected).all() or bool(np.abs(found - expected).max() <= tolerance * np.abs(expected).max())
 
 
 def multiply(kernels: _native.Kernels, stored: Bytes, kind: GGMLQuantizationType, x: Floats) -> Floats:
@@ -95,7 +95,7 @@ def recurrent_layer(kernels: _native.Kernels, square: Floats) -> Floats:
 def _run(
     kernels: _native.Kernels,
     x: Floats,
-    ops: Sequence[object],
+    ops: Sequence[_native.Op],
     segments: list[tuple[list[int], int, list[list[int]], int]],
     recurrent: bool = False,
 ) -> None:

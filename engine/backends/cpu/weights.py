@@ -20,17 +20,16 @@ from engine.backends.cpu import _native
 from engine.backends.cpu.memory import Bytes, reserve
 from engine.backends.cpu.nodes import bind_here, threads_on
 from engine.graph.graph import Graph
-from engine.graph.ops import Embed, LatentAttention
-from engine.graph.weights import Linear, Weight
+from engine.graph.ops import PagedAttention
+from engine.graph.weights import Weight
+from engine.layout.buffers import ALIGNMENT
+from engine.layout.constants import GROUP
 from engine.modelfile.header import TensorInfo
 from engine.modelfile.mapping import PIECE, READERS, MappedWeights, Progress
 from engine.modelfile.model import ModelFile
 from engine.modelfile.stamps import FileChanged
 from engine.planner.plan import HOST, Plan
 from engine.units import round_up
-
-ROW_GROUP = 32  # the kernels round this many results together, so a cut falls between such groups
-ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
@@ -49,11 +48,13 @@ class HostWeights(MappedWeights):
         self._guards = [_native.MappingGuard(np.frombuffer(mapped, np.uint8)) for mapped in self._maps]
         self._plan, self._nodes = plan, plan.nodes if plan.residence == "arenas" else ()
         # Each head has small matrices of its own, and one thread takes them whole.
-        self._by_matrix = {each for op in graph.ops if isinstance(op, LatentAttention) for each in (op.key, op.value)}
+        self._by_matrix = {each for op in graph.ops if isinstance(op, PagedAttention) for each in op.matrices}
         self._arenas: list[Bytes] = []
         self._held: dict[Weight, list[Bytes]] = {}
         if self._nodes:
-            self._lay_out(_matrices(graph, plan))
+            # Norms, biases and the like are small, and each op keeps a copy of its own.
+            on_host = (op for op, device in zip(graph.ops, plan.op_devices, strict=True) if device == HOST)
+            self._lay_out(list(dict.fromkeys(matrix for op in on_host for matrix in op.matrices)))
 
     def require_whole(self) -> None:
         super().require_whole()
@@ -122,7 +123,8 @@ class HostWeights(MappedWeights):
         stored = stored if stored.ndim == 3 else stored[None]
         if self.is_cut_by_matrix(weight):
             return [stored[begin:end] for begin, end in self._cuts(len(stored), 1)]
-        return [stored[:, begin:end] for begin, end in self._cuts(stored.shape[1], ROW_GROUP)]
+        # The kernels round a group of results together, so a cut falls between groups.
+        return [stored[:, begin:end] for begin, end in self._cuts(stored.shape[1], GROUP)]
 
     def _cuts(self, count: int, unit: int) -> Iterator[tuple[int, int]]:
         ends = itertools.accumulate(node.threads for node in self._nodes[:-1])
@@ -157,14 +159,3 @@ class HostWeights(MappedWeights):
             if not count:
                 raise self._unreadable(read.shard, read.offset + done, "the file ends there")
             done += count
-
-
-def _matrices(graph: Graph, plan: Plan) -> list[Weight]:
-    """Those of the host's ops. Norms, biases and the like are small, and each op keeps a copy of its own."""
-    found: list[Weight] = []
-    for op, device in zip(graph.ops, plan.op_devices, strict=True):
-        if device == HOST:
-            found += [linear.matrix for linear in op.fields_of(Linear).values()]
-            found += [op.table] if isinstance(op, Embed) else []
-            found += [op.key, op.value] if isinstance(op, LatentAttention) else []
-    return list(dict.fromkeys(found))

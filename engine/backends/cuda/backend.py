@@ -10,18 +10,18 @@ from engine.backends.cpu.selfcheck import trusted_kernels
 from engine.backends.cpu.weights import HostWeights
 from engine.backends.cuda.card import Action, Card
 from engine.backends.cuda.device import CaptureError, Device, Event
-from engine.backends.cuda.expert_cache import Filler
+from engine.backends.cuda.expert_cache import CopyThread
 from engine.backends.cuda.host import HostShare
 from engine.backends.cuda.loading import Loader
-from engine.backends.cuda.lowering.step import Shape
 from engine.backends.cuda.ring import Ring, copy_on_this_thread
-from engine.backends.cuda.schedule import Leg, schedule
+from engine.backends.cuda.schedule import Partition, schedule
 from engine.backends.step import Logits, Segment
 from engine.backends.tables import lone_tables
 from engine.graph.graph import Graph
+from engine.layout.step import Shape
 from engine.modelfile.mapping import Progress
 from engine.modelfile.model import ModelFile
-from engine.planner.footprint import FILLER_RING_BYTES, RING_BYTES
+from engine.planner.footprint import CACHE_RING_BYTES, RING_BYTES
 from engine.planner.plan import PURPOSES, Plan
 from engine.settings import Isa
 
@@ -47,7 +47,7 @@ class CudaBackend:
         most = min(plan.chunk_size, plan.max_batch + plan.draft_tokens)
         sizes = sorted({min(most, 1 << power) for power in range(most.bit_length() + 1)})
         self._padded = [Shape(size, min(size, plan.max_outputs)) for size in sizes]
-        self._chunks: dict[tuple[Leg, Shape], list[Action]] = {}
+        self._chunks: dict[tuple[Partition, Shape], list[Action]] = {}
         self.degraded: tuple[str, ...] = tuple(notes)
         with ExitStack() as undo:
             self._allocate(isa, open_card, undo)
@@ -68,12 +68,13 @@ class CudaBackend:
 
     def prepare_short_steps(self, captures: bool = True) -> None:
         """Each size is run before it is captured, since cuBLAS may load kernels when it first meets one."""
-        self._short: dict[tuple[Leg, Shape], list[Action]] = {}
+        self._short: dict[tuple[Partition, Shape], list[Action]] = {}
         for shape in self._padded:
-            for leg in self._legs:
-                self._short[leg, shape] = list(self.cards[leg.card].actions(leg.items, shape, streams=False))
+            for partition in self._partitions:
+                card = self.cards[partition.card]
+                self._short[partition, shape] = list(card.actions(partition.items, shape, streams=False))
             self._run_blank(shape.tokens)
-            if captures := captures and all(self._capture(leg, shape) for leg in self._legs):
+            if captures := captures and all(self._capture(partition, shape) for partition in self._partitions):
                 self._run_blank(shape.tokens)
 
     def run(self, segments: Sequence[Segment]) -> Logits:
@@ -81,7 +82,7 @@ class CudaBackend:
         self._weights.require_whole()  # afterwards, since a file may change in mid-step
         for card in self.cards.values():
             if card.cache:
-                card.cache.after_step(self._filler)
+                card.cache.after_step(self._copy_thread)
         return logits
 
     def _step(self, segments: Sequence[Segment]) -> Logits:
@@ -93,12 +94,12 @@ class CudaBackend:
         began = time.perf_counter()
         self._host.run(self._schedule.opening)
         done: Event | None = None
-        for leg in self._legs:
-            card = self.cards[leg.card]
+        for partition in self._partitions:
+            card = self.cards[partition.card]
             if done:
                 card.stream.wait(done)
-            card.perform(self._short[leg, shape] if padded else self._long(leg, shape))
-            if leg is self._legs[-1] and outputs and not self._schedule.closing:
+            card.perform(self._short[partition, shape] if padded else self._long(partition, shape))
+            if partition is self._partitions[-1] and outputs and not self._schedule.closing:
                 card.send(self._graph.logits, outputs)
             done = card.stream.record()
         assert done
@@ -109,18 +110,18 @@ class CudaBackend:
         return self._host.rows(self._graph.logits)[:outputs]
 
     @property
-    def _legs(self) -> tuple[Leg, ...]:
-        return self._schedule.legs
+    def _partitions(self) -> tuple[Partition, ...]:
+        return self._schedule.partitions
 
-    def _long(self, leg: Leg, shape: Shape) -> Iterable[Action]:
+    def _long(self, partition: Partition, shape: Shape) -> Iterable[Action]:
         """The actions of a whole chunk are kept. Others are worked out while the card is busy with those before."""
         streams = self.plan.streaming_tokens is not None and shape.tokens >= self.plan.streaming_tokens
-        actions = self.cards[leg.card].actions(leg.items, shape, streams)
+        actions = self.cards[partition.card].actions(partition.items, shape, streams)
         if shape.tokens < self.plan.chunk_size or shape.outputs > 1:
             return actions
-        if (leg, shape) not in self._chunks:
-            self._chunks[leg, shape] = list(actions)
-        return self._chunks[leg, shape]
+        if (partition, shape) not in self._chunks:
+            self._chunks[partition, shape] = list(actions)
+        return self._chunks[partition, shape]
 
     def _allocate(self, isa: Isa, open_card: OpenCard, undo: ExitStack) -> None:
         """VRAM comes first, so that a shortage shows before any weight is read."""
@@ -135,24 +136,24 @@ class CudaBackend:
         self._host = HostShare(kernels, self._schedule.host_runs, weights, graph, plan, pin)
         self.degraded += (*notes, *([] if self._host.pinned_as_asked else [UNPINNED]))
         self._ring = Ring(pin(RING_BYTES), self._host.copy)
-        self._filler = Filler(Ring(pin(FILLER_RING_BYTES), copy_on_this_thread))
+        self._copy_thread = CopyThread(Ring(pin(CACHE_RING_BYTES), copy_on_this_thread))
         self.cards: dict[str, Card] = {}
         for share, device, arena in opened:
-            items = [item for leg in self._legs if leg.card == share.device for item in leg.items]
+            items = [item for each in self._partitions if each.card == share.device for item in each.items]
             self.cards[share.device] = Card(share, device, arena, items, self._host, self._ring, weights, graph, plan)
-        undo.callback(self._filler.close)
+        undo.callback(self._copy_thread.close)
 
-    def _capture(self, leg: Leg, shape: Shape) -> bool:
-        card = self.cards[leg.card]
+    def _capture(self, partition: Partition, shape: Shape) -> bool:
+        card = self.cards[partition.card]
         try:
-            graph = card.stream.capture(functools.partial(card.perform, self._short[leg, shape]))
+            graph = card.stream.capture(functools.partial(card.perform, self._short[partition, shape]))
         except CaptureError as error:
             self.degraded += (
                 f"On {card.share.name}, a step could not be captured as a CUDA graph ({error.cause}), "
                 "so decode runs uncaptured, which is slower.",
             )
             return False
-        self._short[leg, shape] = [functools.partial(card.stream.replay, graph)]
+        self._short[partition, shape] = [functools.partial(card.stream.replay, graph)]
         return True
 
     def _run_blank(self, tokens: int) -> None:

@@ -10,7 +10,7 @@ from engine.backends.cuda.device import Arena, Bytes, Device, Gemm, HostCall, Ke
 from engine.backends.cuda.expert_cache import LOGGED_ROWS, ExpertCache
 from engine.backends.cuda.host import HostShare
 from engine.backends.cuda.lowering.lower import Lowering
-from engine.backends.cuda.lowering.step import Shape, pack
+from engine.backends.cuda.lowering.step import pack
 from engine.backends.cuda.memory import CardMemory
 from engine.backends.cuda.ring import Ring
 from engine.backends.cuda.schedule import Compute, Fork, Item, Join, OnHost, Receive, Send
@@ -18,6 +18,7 @@ from engine.backends.cuda.streaming import Streamer
 from engine.backends.step import Segment
 from engine.graph.graph import Graph
 from engine.graph.ops import Buffer, Experts
+from engine.layout.step import Shape
 from engine.planner.plan import GpuShare, Plan
 
 Action = Launch | Gemm | HostCall | Callable[[], None]

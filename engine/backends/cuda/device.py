@@ -10,8 +10,6 @@ from numpy.typing import NDArray
 
 from engine.errors import MoeboxError
 
-ALIGNMENT = 256  # of each piece of an arena
-
 Bytes = NDArray[np.uint8]
 # An address is a c_uint64. A Structure is passed by value.
 Argument = ctypes.c_int | ctypes.c_uint | ctypes.c_int64 | ctypes.c_uint64 | ctypes.c_float | ctypes.Structure

@@ -11,7 +11,6 @@ import numpy as np
 from engine.backends.cuda import driver_api as cu
 from engine.backends.cuda.cublas import Cublas
 from engine.backends.cuda.device import (
-    ALIGNMENT,
     Bytes,
     CaptureError,
     CompileError,
@@ -30,6 +29,7 @@ from engine.backends.cuda.libraries import usable_releases
 from engine.backends.cuda.nvrtc import Nvrtc
 from engine.backends.cuda.source import TABLES
 from engine.errors import MoeboxError
+from engine.layout.cuda_scratch import ALIGNMENT
 from engine.modelfile.weight_types import lookup_tables
 from engine.units import format_bytes, round_up
 

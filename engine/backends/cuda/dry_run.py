@@ -6,15 +6,16 @@ from engine.backends.cpu import _native
 from engine.backends.cpu.memory import allocate
 from engine.backends.cpu.weights import HostWeights
 from engine.backends.cuda.card import Card
-from engine.backends.cuda.device import ALIGNMENT, Bytes, Device, Kernel, Traits
+from engine.backends.cuda.device import Bytes, Device, Kernel, Traits
 from engine.backends.cuda.driver import DriverArena, DriverStream
 from engine.backends.cuda.host import HostShare
 from engine.backends.cuda.ring import Ring
 from engine.backends.cuda.schedule import schedule
 from engine.backends.cuda.selfcheck import kinds_on
 from engine.graph.graph import Graph
+from engine.layout.cuda_scratch import ALIGNMENT
 from engine.modelfile.model import ModelFile
-from engine.planner.footprint import FILLER_RING_BYTES
+from engine.planner.footprint import CACHE_RING_BYTES
 from engine.planner.plan import Plan
 from engine.units import MIB
 
@@ -37,6 +38,6 @@ def needed_kernels(model: ModelFile, graph: Graph, plan: Plan, traits: Traits) -
     [share], weights, order = plan.gpus, HostWeights(model, graph, plan), schedule(graph, plan)
     host = HostShare(_native.Kernels("portable"), order.host_runs, weights, graph, plan, allocate)
     device, arena = cast(Device, _AbsentDevice(traits)), DriverArena(ALIGNMENT, share.used_mib * MIB)
-    items = [item for leg in order.legs for item in leg.items]
-    card = Card(share, device, arena, items, host, Ring(allocate(FILLER_RING_BYTES), host.copy), weights, graph, plan)
+    items = [item for partition in order.partitions for item in partition.items]
+    card = Card(share, device, arena, items, host, Ring(allocate(CACHE_RING_BYTES), host.copy), weights, graph, plan)
     return {kernel for kind in kinds_on(card, plan) for kernel in kind.kernels}

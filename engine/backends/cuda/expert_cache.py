@@ -12,11 +12,11 @@ import numpy as np
 
 from engine.backends.cpu.weights import HostWeights
 from engine.backends.cuda.device import Arena, Bytes, Device, Stream
-from engine.backends.cuda.memory import Movable, Table
+from engine.backends.cuda.memory import HostExperts, Table
 from engine.backends.cuda.recency import Recency, Swap
-from engine.backends.cuda.ring import Parcel, Ring
+from engine.backends.cuda.ring import Ring, Transfer
 from engine.graph.ops import Experts
-from engine.planner.vram import table_bytes
+from engine.layout.vram import table_bytes
 from engine.units import MIB
 
 LOGGED_ROWS = 16  # of a step's routing, that the cache learns from
@@ -33,15 +33,15 @@ def share_slots(nbytes: int, sizes: Sequence[int], counts: Sequence[int]) -> lis
     return slots
 
 
-class Filler:
+class CopyThread:
     """The thread that copies experts for every card."""
 
     def __init__(self, ring: Ring) -> None:
         self._ring, self._thread = ring, ThreadPoolExecutor(1, "expert-cache")
 
-    def fill(self, stream: Stream, parcels: Iterator[Parcel]) -> Future[None]:
+    def fill(self, stream: Stream, transfers: Iterator[Transfer]) -> Future[None]:
         def copy() -> None:
-            self._ring.send(stream, parcels)
+            self._ring.send(stream, transfers)
             stream.record().synchronize()
 
         return self._thread.submit(copy)
@@ -58,7 +58,7 @@ class ExpertCache:
     ) -> None:
         self._stream, self._tables_at = device.stream(), tables_at
         self._layers = {op.out: layer for layer, op in enumerate(ops)}
-        self._experts = [Movable(op, weights) for op in ops]
+        self._experts = [HostExperts(op, weights) for op in ops]
         sizes = [each.slot_bytes for each in self._experts]
         self._slots = share_slots(nbytes, sizes, [op.count for op in ops])
         self._most_queued = max(2, MOST_QUEUED_BYTES // max(sizes))
@@ -86,10 +86,10 @@ class ExpertCache:
         """Where the card leaves a copy of that many rows of routing."""
         return self._log[self._layers[op.out], :rows].reshape(-1).view(np.uint8)
 
-    def first_parcels(self) -> Iterator[list[Parcel]]:
+    def first_transfers(self) -> Iterator[list[Transfer]]:
         """For each layer, the experts that it starts with."""
         for table, experts, slots in zip(self._tables, self._experts, self._slots, strict=True):
-            yield [parcel for expert in range(slots) for parcel in experts.parcels(expert, int(table[expert, 0]))]
+            yield [transfer for expert in range(slots) for transfer in experts.transfers(expert, int(table[expert, 0]))]
 
     def before_step(self, stream: Stream) -> None:
         while self._queued and self._queued[0][2].done():
@@ -103,11 +103,11 @@ class ExpertCache:
         self._changed = False
         self._log[:] = -1
 
-    def after_step(self, filler: Filler) -> None:
+    def after_step(self, copy_thread: CopyThread) -> None:
         """The card must be idle."""
         self.recency.observe(self._log[:, :, 0].reshape(len(self._log), -1).astype(np.intp))
         for swap in self.recency.swaps(self._most_queued - len(self._queued)):
             slot = int(self._tables[swap.layer, swap.leaving, 0])
             self._tables[swap.layer, swap.leaving], self._changed = 0, True
-            parcels = self._experts[swap.layer].parcels(swap.arriving, slot)
-            self._queued.append((swap, slot, filler.fill(self._stream, parcels)))
+            transfers = self._experts[swap.layer].transfers(swap.arriving, slot)
+            self._queued.append((swap, slot, copy_thread.fill(self._stream, transfers)))

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from engine.backends.cpu.weights import HostWeights
 from engine.backends.cuda.card import Card
 from engine.backends.cuda.ring import Ring
-from engine.backends.cuda.selfcheck import SelfCheck, Verdict, kinds_on, load_kernels
+from engine.backends.cuda.selfcheck import Failure, SelfCheck, kinds_on, load_kernels
 from engine.graph.graph import Graph
 from engine.modelfile.mapping import MappedWeights, Progress
 from engine.modelfile.model import ModelFile
@@ -15,11 +15,11 @@ from engine.planner.plan import HOST, Plan
 HEARTBEAT_SECONDS = 5  # a load that reports nothing for long is taken to have hung
 
 
-class Distrusted(Exception):
-    """Kernels failed the self-check. Each verdict comes with its card's name."""
+class SelfCheckError(Exception):
+    """Kernels failed the self-check. Each failure comes with its card's name."""
 
-    def __init__(self, verdicts: Sequence[tuple[str, Verdict]]) -> None:
-        self.verdicts = verdicts
+    def __init__(self, failures: Sequence[tuple[str, Failure]]) -> None:
+        self.failures = failures
 
 
 class Loader:
@@ -38,9 +38,9 @@ class Loader:
         placed = zip(graph.ops, plan.op_devices, strict=True)
         on_host = {each.tensor.name: each.tensor for op, device in placed if device == HOST for each in op.weights}
         self._fetched = [] if plan.residence == "disk" else list(on_host.values())
-        self._cached = [(card, each) for card in self._kinds if card.cache for each in card.cache.first_parcels()]
+        self._cached = [(card, each) for card in self._kinds if card.cache for each in card.cache.first_transfers()]
         tensors = [*self._fetched, *(tensor for card in self._kinds for tensor in card.memory.tensors)]
-        sources = [source for _, parcels in self._cached for _, source in parcels]
+        sources = [source for _, transfers in self._cached for _, source in transfers]
         self._done, self._total = 0, sum(tensor.nbytes for tensor in tensors) + sum(each.nbytes for each in sources)
 
     def compile(self) -> None:
@@ -48,7 +48,7 @@ class Loader:
             building = {card: thread.submit(load_kernels, card, kinds) for card, kinds in self._kinds.items()}
             while wait(building.values(), HEARTBEAT_SECONDS).not_done:
                 self._report()
-        _require_none((card, verdict) for card, built in building.items() for verdict in built.result())
+        _require_none((card, failure) for card, built in building.items() for failure in built.result())
 
     def upload(self, ring: Ring) -> None:
         """The cards' weights go first, so that they are what the page cache gives up to make room for the host's."""
@@ -58,19 +58,19 @@ class Loader:
                 passing.fetch([tensor], self._report)
                 ring.send(card.stream, [(card.memory.tensor(tensor), passing.stored(tensor))])
                 self._done += tensor.nbytes
-            ring.send(card.stream, card.memory.small_parcels(passing))
+            ring.send(card.stream, card.memory.small_transfers(passing))
         self._resident.fetch(self._fetched, self._report)
         self._done += sum(tensor.nbytes for tensor in self._fetched)
-        for card, parcels in self._cached:
-            ring.send(card.stream, parcels)
-            self._done += sum(source.nbytes for _, source in parcels)
+        for card, transfers in self._cached:
+            ring.send(card.stream, transfers)
+            self._done += sum(source.nbytes for _, source in transfers)
             self._report()
 
     def check(self) -> None:
         _require_none(
-            (card, verdict)
+            (card, failure)
             for card, kinds in self._kinds.items()
-            for verdict in SelfCheck(card, kinds, self._model, self._graph, self._plan).verdicts(self._report)
+            for failure in SelfCheck(card, kinds, self._model, self._graph, self._plan).failures(self._report)
         )
 
     def _report(self, more: int = 0, _: int = 0) -> None:
@@ -78,6 +78,6 @@ class Loader:
             self._progress(self._done + more, self._total)
 
 
-def _require_none(verdicts: Iterable[tuple[Card, Verdict]]) -> None:
-    if found := [(card.share.name, verdict) for card, verdict in verdicts]:
-        raise Distrusted(found)
+def _require_none(failures: Iterable[tuple[Card, Failure]]) -> None:
+    if found := [(card.share.name, failure) for card, failure in failures]:
+        raise SelfCheckError(found)

@@ -1,4 +1,4 @@
-"""Where everything lies on one card. It takes from the arena just what `engine/planner/vram.py` counts."""
+"""Where everything lies on one card. It takes from the arena just what `engine/layout/vram.py` counts."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,27 +9,28 @@ from numpy.typing import NDArray
 
 from engine.backends.cpu.weights import HostWeights
 from engine.backends.cuda.device import Arena
-from engine.backends.cuda.lowering.memory import matrices
-from engine.backends.cuda.ring import Parcel
+from engine.backends.cuda.ring import Transfer
 from engine.graph.caches import Cache, Recurrence
 from engine.graph.graph import Graph
 from engine.graph.ops import Buffer, Experts, Op
 from engine.graph.weights import Weight
+from engine.layout.buffers import lay_out_buffers
+from engine.layout.vram import WORKSPACE_BYTES, expert_parts, table_bytes, widened, working_bytes
 from engine.modelfile.header import TensorInfo
 from engine.modelfile.mapping import MappedWeights
-from engine.planner.buffers import lay_out_buffers
 from engine.planner.plan import Plan
-from engine.planner.sizing import sizing_of
-from engine.planner.vram import WORKSPACE_BYTES, expert_parts, table_bytes, widened, working_bytes
 
 Table = NDArray[np.uint64]  # for each expert, the addresses of its gate, up and down matrices; zeros if it is absent
 
 
 class CardMemory:
-    """`held` are the card's own ops, and `served` the experts that it shares with the host."""
+    """`held` are the card's own ops, and `served` the experts that it shares with the host.
+
+    Every address is a multiple of 16. A cache does not start as zeros.
+    """
 
     def __init__(self, arena: Arena, held: Sequence[Op], served: Sequence[Experts], graph: Graph, plan: Plan) -> None:
-        sizing, self.cache_type = sizing_of(plan), plan.cache_type
+        sizing, self.cache_type = plan.sizing, plan.cache_type
         self._layout = lay_out_buffers(graph, plan.chunk_size, plan.max_outputs)
         self._rows = arena.take(self._layout.nbytes)
         self.workspace = arena.take(WORKSPACE_BYTES), WORKSPACE_BYTES
@@ -37,12 +38,12 @@ class CardMemory:
         self.scratch, self.step, self.misses, self.host_results = map(arena.take, working)
         self.step_bytes = working[1]
 
-        self.tensors = list({weight.tensor.name: weight.tensor for op in held for weight in matrices(op)}.values())
+        self.tensors = list({weight.tensor.name: weight.tensor for op in held for weight in op.matrices}.values())
         self._tensors = {tensor.name: arena.take(tensor.nbytes) for tensor in self.tensors}
         small = dict.fromkeys(weight for op in (*held, *served) for weight in widened(op))
         self._floats = {weight: arena.take(4 * math.prod(weight.shape)) for weight in small}
-        kept = [each for op in held for each in vars(op).values() if isinstance(each, Cache | Recurrence)]
-        self._caches = {each: arena.take(sizing.pool_bytes(each)) for each in dict.fromkeys(kept)}
+        kept = dict.fromkeys(op.kept for op in held if op.kept)
+        self._caches = {each: arena.take(sizing.pool_bytes(each)) for each in kept}
 
         self._pinned = [op for op in held if isinstance(op, Experts)]
         self._tables = {op.out: arena.take(table_bytes(op)) for op in self._pinned}
@@ -58,15 +59,17 @@ class CardMemory:
         return self._tensors[tensor.name]
 
     def floats(self, weight: Weight) -> int:
+        """Just this weight, as contiguous float32."""
         return self._floats[weight]
 
     def cache(self, cache: Cache | Recurrence) -> int:
         return self._caches[cache]
 
     def experts(self, op: Experts) -> int:
+        """Where its Table is."""
         return self._tables[op.out]
 
-    def small_parcels(self, weights: MappedWeights) -> Iterator[Parcel]:
+    def small_transfers(self, weights: MappedWeights) -> Iterator[Transfer]:
         """All that is fixed, but for `tensors`."""
         for weight, address in self._floats.items():
             yield address, gguf.dequantize(np.ascontiguousarray(weight.stored(weights)), weight.type).view(np.uint8)
@@ -80,7 +83,7 @@ class CardMemory:
         return self.tensor(stack.tensor) + first_rows * np.uint64(stack.tensor.nbytes // (count * rows))
 
 
-class Movable:
+class HostExperts:
     """One layer's experts in the host's memory, and the form that each takes in a slot on a card."""
 
     def __init__(self, op: Experts, weights: HostWeights) -> None:
@@ -91,7 +94,7 @@ class Movable:
     def entry(self, slot: int) -> Table:
         return self._starts + np.uint64(slot)
 
-    def parcels(self, expert: int, slot: int) -> Iterator[Parcel]:
+    def transfers(self, expert: int, slot: int) -> Iterator[Transfer]:
         """Each NUMA node may hold some of a matrix's rows."""
         for address, parts in zip(self.entry(slot).tolist(), self._stacks, strict=True):
             for part in parts:

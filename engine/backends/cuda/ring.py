@@ -8,7 +8,7 @@ from engine.backends.cuda.device import Bytes, Event, Stream
 
 PARTS = 4
 
-Parcel = tuple[int, Bytes]  # an address on the card, and contiguous bytes for it
+Transfer = tuple[int, Bytes]  # an address on the card, and contiguous bytes for it
 Copy = Callable[[Sequence[tuple[int, int, int]]], None]  # of each target, source and size
 
 
@@ -24,9 +24,9 @@ class Ring:
         self._copy, self._part_bytes = copy, len(pinned) // PARTS
         self._parts: deque[tuple[Bytes, Event | None]] = deque((part, None) for part in pinned.reshape(PARTS, -1))
 
-    def send(self, stream: Stream, parcels: Iterable[Parcel]) -> None:
+    def send(self, stream: Stream, transfers: Iterable[Transfer]) -> None:
         """When it returns, the sources have been read, and the stream has been given all the copies."""
-        for load in self._loads(parcels):
+        for load in self._loads(transfers):
             part, sent = self._parts[0]
             if sent:
                 sent.synchronize()
@@ -36,10 +36,10 @@ class Ring:
             self._parts[0] = part, stream.record()
             self._parts.rotate(-1)
 
-    def _loads(self, parcels: Iterable[Parcel]) -> Iterator[list[tuple[int, int, Bytes]]]:
+    def _loads(self, transfers: Iterable[Transfer]) -> Iterator[list[tuple[int, int, Bytes]]]:
         """What goes into each part: its place there, its address on the card, and its source."""
         load, used = [], 0
-        for address, source in parcels:
+        for address, source in transfers:
             rest = source.reshape(-1)
             while len(rest):
                 piece, rest = rest[: self._part_bytes - used], rest[self._part_bytes - used :]

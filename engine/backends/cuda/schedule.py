@@ -12,8 +12,7 @@ from itertools import groupby
 from engine.backends.cuda.lowering.stages import Stage, fuse
 from engine.graph.graph import Graph
 from engine.graph.ops import Buffer, Experts, Op
-from engine.planner.plan import HOST, Plan
-from engine.planner.vram import serving_card
+from engine.planner.plan import HOST, Plan, serving_card
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ Item = Receive | Send | Compute | OnHost | Fork | Join
 
 
 @dataclass(frozen=True, eq=False)
-class Leg:
+class Partition:
     """What one card does before another takes over. It is one CUDA graph."""
 
     card: str
@@ -62,12 +61,12 @@ class Leg:
 @dataclass(frozen=True)
 class Schedule:
     opening: tuple[Op, ...]  # on the host, before any card starts
-    legs: tuple[Leg, ...]
+    partitions: tuple[Partition, ...]
     closing: tuple[Op, ...]
 
     @property
     def host_runs(self) -> list[tuple[Op, ...]]:
-        items = (item for leg in self.legs for item in leg.items if isinstance(item, OnHost | Fork))
+        items = (item for partition in self.partitions for item in partition.items if isinstance(item, OnHost | Fork))
         return [self.opening, *(each.ops if isinstance(each, OnHost) else (each.op,) for each in items), self.closing]
 
 
@@ -92,19 +91,19 @@ def schedule(graph: Graph, plan: Plan) -> Schedule:
 
     runs = [(place, tuple(ops)) for place, ops in groupby(graph.ops, lambda op: places[op.out])]
     opening, closing = (runs.pop(end)[1] if runs[end][0] == HOST else () for end in (0, -1))
-    legs: list[tuple[str, list[Item]]] = []
+    partitions: list[tuple[str, list[Item]]] = []
     received: set[tuple[str, Buffer]] = set()
     for place, ops in runs:
         if place == HOST:
-            legs[-1][1].append(OnHost(ops))
+            partitions[-1][1].append(OnHost(ops))
             continue
-        if not legs or legs[-1][0] != place:
-            legs.append((place, []))
+        if not partitions or partitions[-1][0] != place:
+            partitions.append((place, []))
         arriving = [x for x in inputs_of(ops) if places[x] != place and (place, x) not in received]
         received.update((place, x) for x in arriving)
         leaving = [op.out for op in ops if any(places[reader] != place for reader in readers[op.out])]
-        legs[-1][1].extend([*map(Receive, arriving), *_overlapped(ops, forked, staged), *map(Send, leaving)])
-    return Schedule(opening, tuple(Leg(card, tuple(items)) for card, items in legs), closing)
+        partitions[-1][1].extend([*map(Receive, arriving), *_overlapped(ops, forked, staged), *map(Send, leaving)])
+    return Schedule(opening, tuple(Partition(card, tuple(items)) for card, items in partitions), closing)
 
 
 def _overlapped(

@@ -13,18 +13,19 @@ import numpy as np
 from engine.backends.cpu import _native
 from engine.backends.cpu.memory import allocate
 from engine.backends.cpu.operands import Floats
+from engine.backends.cpu.selfcheck import is_close
 from engine.backends.cpu.weights import HostWeights
 from engine.backends.cuda.card import Card
 from engine.backends.cuda.device import CompileError, GpuError, Kernel
 from engine.backends.cuda.host import HostShare
 from engine.backends.cuda.lowering.lower import KERNEL_ROWS
-from engine.backends.cuda.lowering.step import Shape
 from engine.backends.cuda.schedule import Compute, Fork, Item, Join, Receive, Send, inputs_of
 from engine.backends.cuda.source import by_file
 from engine.backends.step import Segment
 from engine.backends.tables import lone_tables
 from engine.graph import ops
 from engine.graph.graph import Graph
+from engine.layout.step import Shape
 from engine.modelfile.model import ModelFile
 from engine.planner.plan import Plan
 
@@ -36,7 +37,7 @@ Trial = tuple[Shape, bool]  # and whether experts are streamed
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Failure:
     ops: tuple[ops.Op, ...]  # that must leave the card
     part: str  # their name for the user
     cause: str
@@ -55,8 +56,8 @@ class Kind:
         repeats = all(isinstance(op, INDEPENDENT) for op in self.stages[0])
         return min(shape.tokens, DISTINCT_ROWS) if repeats else shape.tokens
 
-    def verdict(self, cause: str) -> Verdict:
-        return Verdict(tuple(op for stage in self.stages for op in stage), self.name, cause)
+    def failure(self, cause: str) -> Failure:
+        return Failure(tuple(op for stage in self.stages for op in stage), self.name, cause)
 
     @property
     def name(self) -> str:
@@ -98,17 +99,17 @@ def _kind(items: tuple[Item, ...], stage: tuple[ops.Op, ...], card: Card, plan: 
     return Kind(items, [stage], trials, frozenset(kernels))
 
 
-def load_kernels(card: Card, kinds: Sequence[Kind]) -> list[Verdict]:
+def load_kernels(card: Card, kinds: Sequence[Kind]) -> list[Failure]:
     """Where a file does not compile, each kind's share of it is tried alone, so that only those at fault are lost."""
     kernels = {kernel for kind in kinds for kernel in kind.kernels}
     if not (error := _refusal(card, kernels)):
         return []
     broken = {file for file in by_file(kernels) if _refusal(card, {each for each in kernels if each.file == file})}
     causes = ((kind, _refusal(card, {each for each in kind.kernels if each.file in broken})) for kind in kinds)
-    verdicts = [kind.verdict(f"cannot be built ({cause})") for kind, cause in causes if cause]
-    if not verdicts:
+    failures = [kind.failure(f"cannot be built ({cause})") for kind, cause in causes if cause]
+    if not failures:
         raise error
-    return verdicts
+    return failures
 
 
 class SelfCheck:
@@ -128,12 +129,12 @@ class SelfCheck:
             for x in op.fields_of(ops.Buffer).values():
                 self._readers[x].append(op.out)
 
-    def verdicts(self, heartbeat: Callable[[], None]) -> Iterator[Verdict]:
+    def failures(self, heartbeat: Callable[[], None]) -> Iterator[Failure]:
         for kind in self._kinds:
             heartbeat()
             try:
                 if not self._agrees(kind):
-                    yield kind.verdict("gave wrong results")
+                    yield kind.failure("gave wrong results")
             except GpuError as error:
                 raise GpuError(f"in the self-check of {kind.name}, {error.cause}", error.remedy) from error
 
@@ -141,7 +142,7 @@ class SelfCheck:
         start = 0
         for shape, streams in kind.trials:
             start = start if start + shape.tokens <= self._context else 0
-            if not all(_close(*pair) for pair in self._results(kind, start, shape, streams)):
+            if not all(is_close(*pair, TOLERANCE) for pair in self._results(kind, start, shape, streams)):
                 return False
             start += shape.tokens
         return True
@@ -203,8 +204,3 @@ def _by_expert(routing: Floats) -> Floats:
     chosen, weights = np.split(routing, 2, axis=1)
     order = chosen.argsort(1)
     return np.take_along_axis(weights * (1 + chosen % 7), order, 1)
-
-
-def _close(expected: Floats, found: Floats) -> bool:
-    # Weights that hold NaN are no fault of the kernel; the request that meets them fails and says so.
-    return not np.isfinite(expected).all() or bool(np.abs(found - expected).max() <= TOLERANCE * np.abs(expected).max())

@@ -8,11 +8,11 @@ import numpy as np
 from engine.backends.cpu.weights import HostWeights
 from engine.backends.cuda.device import Arena, Device, Event, Stream
 from engine.backends.cuda.lowering.lower import Lowering
-from engine.backends.cuda.memory import Movable, Table
+from engine.backends.cuda.memory import HostExperts, Table
 from engine.backends.cuda.ring import Ring
 from engine.graph.graph import Graph
 from engine.graph.ops import Experts
-from engine.planner.vram import streamed_experts, streaming_bytes
+from engine.layout.vram import streamed_experts, streaming_bytes
 
 
 class Streamer:
@@ -23,7 +23,7 @@ class Streamer:
         self._table_at, *buffers = map(arena.take, streaming_bytes(graph))
         # Each with the event after which the card no longer reads it.
         self._buffers: deque[tuple[int, Event | None]] = deque((address, None) for address in buffers)
-        self._experts = {op.out: Movable(op, weights) for op in ops}
+        self._experts = {op.out: HostExperts(op, weights) for op in ops}
         # One for each layer, since the host runs ahead of the card.
         tables = device.pin(len(ops) * ops[0].count * 3 * 8).view(np.uint64).reshape(len(ops), -1, 3)
         self._tables = {op.out: table for op, table in zip(ops, tables, strict=True)}
@@ -42,8 +42,8 @@ class Streamer:
             address, read = self._buffers.popleft()
             if read:
                 self._copies.wait(read)
-            parcels = (each for expert in batch for each in experts.parcels(expert, int(table[expert, 0])))
-            self._ring.send(self._copies, parcels)
+            transfers = (each for expert in batch for each in experts.transfers(expert, int(table[expert, 0])))
+            self._ring.send(self._copies, transfers)
             stream.wait(self._copies.record())
             for work in lowering.some_experts(op, self._table_at, range(batch[0], batch[-1] + 1)):
                 stream.run(work)

@@ -1,64 +1,64 @@
 """What each op computes."""
 
-from functools import singledispatch
-
 import torch
 from torch import Tensor
 
 from engine.backends.reference.state import State
 from engine.graph import ops
+from engine.graph.table import OpTable
 from engine.graph.weights import Linear
 
+DEFINITIONS = OpTable[Tensor]()
 
-@singledispatch
+
 def compute(op: ops.Op, state: State) -> Tensor:
-    raise TypeError(f"{type(op).__name__} has no reference definition")
+    return DEFINITIONS[type(op)](op, state)
 
 
-@compute.register
+@DEFINITIONS.register
 def embed(op: ops.Embed, state: State) -> Tensor:
     return state.weight(op.table, [token for segment in state.segments for token in segment.tokens]) * op.scale
 
 
-@compute.register
+@DEFINITIONS.register
 def select(op: ops.Select, state: State) -> Tensor:
     return torch.cat([state[op.x][rows.stop - segment.outputs : rows.stop] for segment, rows in state.spans()])
 
 
-@compute.register
+@DEFINITIONS.register
 def gather(op: ops.Gather, state: State) -> Tensor:
     return state[op.x][:, [column for run in op.runs for column in run]]
 
 
-@compute.register
+@DEFINITIONS.register
 def norm(op: ops.Norm, state: State) -> Tensor:
     x: Tensor = state[op.x].unflatten(1, (-1, op.size))
     weight = state.weight(op.weight) if op.weight else 1.0
     return (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + op.epsilon) * weight).flatten(1)
 
 
-@compute.register
+@DEFINITIONS.register
 def matmul(op: ops.Matmul, state: State) -> Tensor:
     return _linear(state, state[op.x], op.linear) * op.scale
 
 
-@compute.register
+@DEFINITIONS.register
 def add(op: ops.Add, state: State) -> Tensor:
     total = state[op.x] + op.scale * state[op.y] * (state[op.gate].sigmoid() if op.gate else 1.0)
     return total * state.weight(op.factor) if op.factor else total
 
 
-@compute.register
+@DEFINITIONS.register
 def cap(op: ops.Cap, state: State) -> Tensor:
     return op.limit * (state[op.x] / op.limit).tanh()
 
 
-@compute.register
+@DEFINITIONS.register
 def gate(op: ops.Gate, state: State) -> Tensor:
     return _gating(op.gating, state[op.gate], state[op.x]) if op.gating else state[op.gate].sigmoid() * state[op.x]
 
 
-@compute.register
+@DEFINITIONS.register
 def angles(op: ops.Angles, state: State) -> Tensor:
     positions = torch.cat([segment.start + torch.arange(len(segment.tokens)) for segment in state.segments])
     frequencies = torch.tensor(op.frequencies) / (state.weight(op.divisors) if op.divisors else 1.0)
@@ -66,7 +66,7 @@ def angles(op: ops.Angles, state: State) -> Tensor:
     return torch.cat([radians.cos(), radians.sin()], 1) * op.magnitude
 
 
-@compute.register
+@DEFINITIONS.register
 def rope(op: ops.Rope, state: State) -> Tensor:
     cos, sin = state[op.angles][:, None].chunk(2, -1)
     pairs = torch.arange(op.angles.width // 2)
@@ -79,7 +79,7 @@ def rope(op: ops.Rope, state: State) -> Tensor:
     return out.flatten(1)
 
 
-@compute.register
+@DEFINITIONS.register
 def attention(op: ops.Attention, state: State) -> Tensor:
     cache, results = op.cache, []
     counts = [segment.outputs if op.q.per_output else len(segment.tokens) for segment in state.segments]
@@ -94,7 +94,7 @@ def attention(op: ops.Attention, state: State) -> Tensor:
     return torch.cat(results)
 
 
-@compute.register
+@DEFINITIONS.register
 def latent_attention(op: ops.LatentAttention, state: State) -> Tensor:
     to_keys = state.weight(op.key).mT if op.key_absorbs else state.weight(op.key)
     results = []
@@ -116,7 +116,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, window: int | None = None, sinks: T
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(k)], v).flatten(1)
 
 
-@compute.register
+@DEFINITIONS.register
 def convolution(op: ops.Convolution, state: State) -> Tensor:
     taps, results = state.weight(op.taps).T, []
     for segment, rows in state.spans():
@@ -129,7 +129,7 @@ def convolution(op: ops.Convolution, state: State) -> Tensor:
     return torch.nn.functional.silu(torch.stack(results))
 
 
-@compute.register
+@DEFINITIONS.register
 def delta_rule(op: ops.DeltaRule, state: State) -> Tensor:
     heads, key_size, _ = op.state.shape
     key_head = [head % op.key_heads if op.tiled else head * op.key_heads // heads for head in range(heads)]
@@ -149,7 +149,7 @@ def delta_rule(op: ops.DeltaRule, state: State) -> Tensor:
     return torch.stack(results).flatten(1)
 
 
-@compute.register
+@DEFINITIONS.register
 def route(op: ops.Route, state: State) -> Tensor:
     scores = state[op.logits].sigmoid() if op.scoring == "sigmoid" else state[op.logits].softmax(-1)
     ranks = (scores + (state.weight(op.bias) if op.bias else 0.0)).unflatten(1, (op.groups.count, -1))
@@ -162,12 +162,12 @@ def route(op: ops.Route, state: State) -> Tensor:
     return torch.cat([chosen.float(), weights * op.scale], 1)
 
 
-@compute.register
+@DEFINITIONS.register
 def feed_forward(op: ops.FeedForward, state: State) -> Tensor:
     return _gated(op, state, state[op.x], slice(None))
 
 
-@compute.register
+@DEFINITIONS.register
 def experts(op: ops.Experts, state: State) -> Tensor:
     x = state[op.x]
     chosen, weights = state[op.routing].chunk(2, 1)

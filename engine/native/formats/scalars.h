@@ -2,6 +2,8 @@
 // without any can build them too.
 #pragma once
 
+#include "constants.h"
+
 // Always inlined: a copy compiled for one instruction set must never be the one that the linker keeps for another.
 #ifdef __CUDACC__
 #define MOEBOX_INLINE __device__ __forceinline__
@@ -19,7 +21,6 @@ using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
 
-inline constexpr int kGroup = 32;
 inline constexpr int kGroupWords = kGroup / 4;
 inline constexpr u32 kEachByte = 0x01010101;
 

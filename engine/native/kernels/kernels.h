@@ -7,7 +7,6 @@
 
 namespace moebox {
 
-inline constexpr int kSpan = 256;
 inline constexpr int kSpanGroups = kSpan / kGroup;
 
 // 256 activations, rounded to int8 in groups of 32. A row of activations is padded with zeros to whole spans.
@@ -18,10 +17,7 @@ struct alignas(64) Span {
   float sum[kSpanGroups];          // of each group's rounded values; it multiplies the weights' minimums
   float half_sum[2][kSpanGroups];  // the same for the first and the last 16 of each group
 };
-static_assert(sizeof(Span) == 384);
-
-// A group with nothing larger rounds to zeros, since the inverse of its scale could overflow.
-inline constexpr float kNegligible = 1e-30f;
+static_assert(sizeof(Span) == kSizeOfSpan);
 
 inline constexpr int kProductRows = 64;
 inline constexpr int kProductTokens = 192;
@@ -50,9 +46,6 @@ struct Product {
   const u8* next;             // the weights that this thread will probably need next; only prefetched
   void* scratch;              // product_scratch() bytes
 };
-
-inline constexpr int kPageTokens = 32;
-inline constexpr int kAttendQueries = 64;
 
 // One cached head of one sequence. A page holds kPageTokens keys, and `values_offset` bytes on, as many values.
 // With an offset of 0, each value is the start of its key.
@@ -86,7 +79,6 @@ MOEBOX_INLINE size_t attend_scratch(int key_size, int value_size) {
   return sizeof(float) * (kAttendQueries + kPageTokens) * (key_size + value_size + 128);
 }
 
-inline constexpr int kDeltaTokens = 16;
 inline constexpr int kDeltaColumns = 32;
 
 // The gated delta rule for a few tokens, on some columns of one head's state. The state lies in blocks of kDeltaColumns

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 #include <span>
 #include <stdexcept>
 #include <vector>
@@ -55,6 +56,15 @@ struct Matrix {
     cut -= part->begin;
     return part->data + matrix * part->matrix_bytes + index * row_bytes;
   }
+};
+
+// A pool of states of `values` numbers each.
+struct Recurrence {
+  float* data;
+  size_t values;
+  int group;
+
+  float* slot(int index) const { return data + index * values; }
 };
 
 struct Segment {
@@ -119,6 +129,10 @@ struct Context {
       for (int row = task * kRows; row < std::min(rows, (task + 1) * kRows); ++row) body(row, thread);
     });
   }
+};
+
+struct Op {
+  std::function<void(Context)> run;
 };
 
 }  // namespace moebox

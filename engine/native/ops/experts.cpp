@@ -7,6 +7,14 @@
 namespace moebox {
 namespace {
 
+// Without routing, a FeedForward.
+struct Experts {
+  Buffer out, x;
+  Matrix gate, up, down;
+  Gating gating;
+  std::optional<Buffer> routing;
+};
+
 constexpr int kLeastRows = 16;
 
 // The pairs of a token and one of its experts, sorted by expert. A negative expert is one that a GPU computes.
@@ -95,8 +103,6 @@ void project_down(const Experts& op, const Context& c, const Pairs& pairs, const
   });
 }
 
-}  // namespace
-
 void run(const Experts& op, Context c) {
   for (const Matrix* each : {&op.gate, &op.up, &op.down}) require_a_part_for_each_node(*each, c.pool);
   const Pairs pairs = sort_by_expert(op, c);
@@ -111,4 +117,9 @@ void run(const Experts& op, Context c) {
   project_down(op, c, pairs, hidden);
 }
 
+const OpTable table([](nb::module_& m) {
+  bind_op<Experts, Buffer, Buffer, Matrix, Matrix, Matrix, Gating, std::optional<Buffer>>(m, "Experts");
+});
+
+}  // namespace
 }  // namespace moebox

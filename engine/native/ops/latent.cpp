@@ -6,13 +6,21 @@
 
 #include "formats/floats.h"
 #include "ops/ops.h"
+#include "ops/paged.h"
 #include "ops/products.h"
 
 namespace moebox {
 namespace {
 
-constexpr int kAbsorbedTokens = 32;  // in one pass, which bounds the scratch
-constexpr int kTileTokens = 4 * kPageTokens;
+struct LatentAttention {
+  Buffer out, q, latent, k_rotated;
+  Cache cache;
+  Matrix key, value;
+  bool key_absorbs;
+  float scale;
+};
+
+constexpr int kTileTokens = kExpandedPages * kPageTokens;
 
 struct Sizes {
   int heads, rank, rotated, plain, value;
@@ -162,8 +170,6 @@ void attend_expanded(const LatentAttention& op, const Kernels& kernels, Scratch 
   for (int t = 0; t < segment.count(); ++t) softmaxes[t].finish(size.value, out(t));
 }
 
-}  // namespace
-
 void run(const LatentAttention& op, Context c) {
   const Sizes size(op);
   remember(c, op.cache, op.latent, op.k_rotated);
@@ -190,4 +196,9 @@ void run(const LatentAttention& op, Context c) {
   flush();
 }
 
+const OpTable table([](nb::module_& m) {
+  bind_op<LatentAttention, Buffer, Buffer, Buffer, Buffer, Cache, Matrix, Matrix, bool, float>(m, "LatentAttention");
+});
+
+}  // namespace
 }  // namespace moebox

@@ -2,6 +2,19 @@
 #include "ops/products.h"
 
 namespace moebox {
+namespace {
+
+struct Projection {
+  Buffer out;
+  Matrix weight;
+  float scale;
+};
+
+// Consecutive Matmul ops on one input, which is then rounded once and needs one wait.
+struct Matmuls {
+  Buffer x;
+  std::vector<Projection> projections;
+};
 
 void run(const Matmuls& op, Context c) {
   for (const Projection& each : op.projections) require_a_part_for_each_node(each.weight, c.pool);
@@ -43,4 +56,10 @@ void run(const Matmuls& op, Context c) {
   c.pool.run_by_node([&](int node) { return batch_count * chunks_on(node); }, multiply);
 }
 
+const OpTable table([](nb::module_& m) {
+  bind_struct<Projection, Buffer, Matrix, float>(m, "Projection");
+  bind_op<Matmuls, Buffer, std::vector<Projection>>(m, "Matmuls");
+});
+
+}  // namespace
 }  // namespace moebox

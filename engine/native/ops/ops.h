@@ -1,154 +1,43 @@
-// The native ops, with the fields of their namesakes in engine/graph/ops.py.
+// The table of native ops. Each file of this folder enters its own, with the fields of their namesakes in
+// engine/graph/ops.py. Python calls an op's name with those fields, and appends the result to a Program.
 #pragma once
 
-#include <optional>
-#include <utility>
-#include <variant>
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
 
 #include "ops/context.h"
-#include "ops/paged.h"
 
 namespace moebox {
 
-struct Embed {
-  Buffer out;
-  Matrix table;
-  float scale;
+namespace nb = nanobind;
+
+// A file's ops. They are bound when the module is imported.
+struct OpTable {
+  static inline constinit const OpTable* last = nullptr;
+  void (*bind)(nb::module_&);
+  const OpTable* before = last;
+
+  explicit OpTable(void (*bind)(nb::module_&)) : bind(bind) { last = this; }
 };
 
-struct Select {
-  Buffer out, x;
-};
+// An op that is a function of its fields.
+template <class... Fields>
+void bind_op(nb::module_& m, const char* name, void (*run)(Context, Fields...)) {
+  m.def(name, [run](Fields... fields) { return Op{[run, fields...](Context c) { run(c, fields...); }}; });
+}
 
-struct Gather {
-  Buffer out, x;
-  std::vector<std::pair<int, int>> runs;  // the first column of each, and its length
-};
+// An op that keeps its fields in a struct, to hand them on to helpers.
+template <class T, class... Fields>
+void bind_op(nb::module_& m, const char* name) {
+  m.def(name, [](Fields... fields) { return Op{[op = T{fields...}](Context c) { run(op, c); }}; });
+}
 
-struct Norm {
-  Buffer out, x;
-  std::vector<float> weight;
-  float epsilon;
-};
-
-struct Add {
-  Buffer out, x, y;
-  float scale;
-  std::optional<Buffer> gate;
-  float factor;
-};
-
-struct Cap {
-  Buffer out, x;
-  float limit;
-};
-
-struct Gate {
-  Buffer out, x, gate;
-  std::optional<Gating> gating;
-};
-
-struct Angles {
-  Buffer out;
-  std::vector<float> frequencies;
-  float magnitude;
-};
-
-struct Rope {
-  Buffer out, x, angles;
-  int head_size, offset;
-  bool interleaved;
-};
-
-struct Projection {
-  Buffer out;
-  Matrix weight;
-  float scale;
-};
-
-// Consecutive Matmul ops on one input, which is then rounded once and needs one wait.
-struct Matmuls {
-  Buffer x;
-  std::vector<Projection> projections;
-};
-
-struct Attention {
-  Buffer out, q, k, v;
-  Cache cache;
-  float scale;
-  int window;
-  std::vector<float> sinks;
-};
-
-struct LatentAttention {
-  Buffer out, q, latent, k_rotated;
-  Cache cache;
-  Matrix key, value;
-  bool key_absorbs;
-  float scale;
-};
-
-// A pool of states of `values` numbers each.
-struct Recurrence {
-  float* data;
-  size_t values;
-  int group;
-
-  float* slot(int index) const { return data + index * values; }
-};
-
-struct Convolution {
-  Buffer out, x;
-  std::vector<float> taps;  // [tap][column]
-  Recurrence state;
-
-  int tap_count() const { return static_cast<int>(taps.size()) / x.width; }
-};
-
-struct DeltaRule {
-  Buffer out, qkv, decay, strength;
-  std::vector<float> rate, bias;
-  Recurrence state;  // each head's, laid out as DeltaChunk says
-  int key_heads;
-  bool tiled;
-  float epsilon;
-};
-
-struct Route {
-  Buffer out, logits;
-  bool sigmoid;
-  std::vector<float> bias;
-  int groups, kept_groups, group_leaders;
-  bool normalise;
-  float scale;
-};
-
-// Without routing, a FeedForward.
-struct Experts {
-  Buffer out, x;
-  Matrix gate, up, down;
-  Gating gating;
-  std::optional<Buffer> routing;
-};
-
-void run(const Embed&, Context);
-void run(const Select&, Context);
-void run(const Gather&, Context);
-void run(const Norm&, Context);
-void run(const Add&, Context);
-void run(const Cap&, Context);
-void run(const Gate&, Context);
-void run(const Angles&, Context);
-void run(const Rope&, Context);
-void run(const Matmuls&, Context);
-void run(const Attention&, Context);
-void run(const LatentAttention&, Context);
-void run(const Convolution&, Context);
-void run(const DeltaRule&, Context);
-void run(const Route&, Context);
-void run(const Experts&, Context);
-
-using Op = std::variant<Embed, Select, Gather, Norm, Add, Cap, Gate, Angles, Rope, Matmuls, Attention, LatentAttention,
-                        Convolution, DeltaRule, Route, Experts>;
+// A struct whose constructor takes its fields in order.
+template <class T, class... Fields>
+void bind_struct(nb::module_& m, const char* name) {
+  nb::class_<T>(m, name).def("__init__", [](T* self, Fields... fields) { new (self) T{std::move(fields)...}; });
+}
 
 }  // namespace moebox

@@ -6,6 +6,23 @@
 namespace moebox {
 namespace {
 
+struct Convolution {
+  Buffer out, x;
+  std::vector<float> taps;  // [tap][column]
+  Recurrence state;
+
+  int tap_count() const { return static_cast<int>(taps.size()) / x.width; }
+};
+
+struct DeltaRule {
+  Buffer out, qkv, decay, strength;
+  std::vector<float> rate, bias;
+  Recurrence state;  // each head's, laid out as DeltaChunk says
+  int key_heads;
+  bool tiled;
+  float epsilon;
+};
+
 constexpr int kMostTaps = 16, kConvolvedColumns = 512, kConvolvedTokens = 2 * kMostTaps;
 constexpr int kTasksForEachThread = 2;
 
@@ -95,8 +112,6 @@ void delta_part(const DeltaRule& op, const Context& c, int thread, const Segment
   });
 }
 
-}  // namespace
-
 void run(const Convolution& op, Context c) {
   require(op.tap_count() <= kMostTaps, "a convolution has too many taps");
   const int strips = divide_up(op.x.width, kConvolvedColumns);
@@ -124,4 +139,11 @@ void run(const DeltaRule& op, Context c) {
   });
 }
 
+const OpTable table([](nb::module_& m) {
+  using Floats = std::vector<float>;
+  bind_op<Convolution, Buffer, Buffer, Floats, Recurrence>(m, "Convolution");
+  bind_op<DeltaRule, Buffer, Buffer, Buffer, Buffer, Floats, Floats, Recurrence, int, bool, float>(m, "DeltaRule");
+});
+
+}  // namespace
 }  // namespace moebox

@@ -6,6 +6,15 @@
 namespace moebox {
 namespace {
 
+struct Route {
+  Buffer out, logits;
+  bool sigmoid;
+  std::vector<float> bias;
+  int groups, kept_groups, group_leaders;
+  bool normalise;
+  float scale;
+};
+
 // The indices of the `wanted` largest of `count` numbers, largest first. Whatever those are, the indices are distinct.
 void find_largest(const float* numbers, int count, int wanted, int* indices) {
   for (int index = 0; index < count; ++index) {
@@ -42,8 +51,6 @@ void rule_out_groups(const Route& op, float* ranks, Scratch own) {
   for (int i = op.kept_groups; i < op.groups; ++i) std::fill_n(ranks + order[i] * size, size, -INFINITY);
 }
 
-}  // namespace
-
 void run(const Route& op, Context c) {
   const int count = op.logits.width, active = op.out.width / 2;
   c.each_row(c.step.rows(op.out), [&](int row, int thread) {
@@ -70,4 +77,9 @@ void run(const Route& op, Context c) {
   });
 }
 
+const OpTable table([](nb::module_& m) {
+  bind_op<Route, Buffer, Buffer, bool, std::vector<float>, int, int, int, bool, float>(m, "Route");
+});
+
+}  // namespace
 }  // namespace moebox

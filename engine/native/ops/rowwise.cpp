@@ -4,71 +4,68 @@
 #include "ops/ops.h"
 
 namespace moebox {
-
-void run(const Embed& op, Context c) {
-  c.each_row(c.step.rows(op.out), [&](int row, int) {
-    float* out = op.out.row(row);
-    c.kernels.formats[op.table.type].expand(op.table.row(c.step.tokens[row]), op.out.width, out);
-    for (int i = 0; i < op.out.width; ++i) out[i] *= op.scale;
-  });
-}
-
-void run(const Select& op, Context c) {
-  c.each_row(c.step.rows(op.out),
-             [&](int row, int) { std::copy_n(op.x.row(c.step.output_rows[row]), op.x.width, op.out.row(row)); });
-}
-
-void run(const Gather& op, Context c) {
-  c.each_row(c.step.rows(op.out), [&](int row, int) {
-    float* out = op.out.row(row);
-    for (const auto& [first, count] : op.runs) out = std::copy_n(op.x.row(row) + first, count, out);
-  });
-}
-
-void run(const Norm& op, Context c) {
-  const int size = static_cast<int>(op.weight.size());
-  c.each_row(c.step.rows(op.out), [&](int row, int) {
-    for (int at = 0; at < op.x.width; at += size) {
-      c.kernels.norm(op.x.row(row) + at, op.weight.data(), size, op.epsilon, op.out.row(row) + at);
-    }
-  });
-}
-
-void run(const Add& op, Context c) {
-  c.each_row(c.step.rows(op.out), [&](int row, int) {
-    const float scale = op.gate ? op.scale / (1 + std::exp(-*op.gate->row(row))) : op.scale;
-    const std::span out(op.out.row(row), op.out.width);
-    c.kernels.add(op.x.row(row), op.y.row(row), scale, op.out.width, out.data());
-    if (op.factor != 1) std::ranges::for_each(out, [factor = op.factor](float& value) { value *= factor; });
-  });
-}
-
-void run(const Cap& op, Context c) {
-  c.each_row(c.step.rows(op.out),
-             [&](int row, int) { c.kernels.cap(op.x.row(row), op.x.width, op.limit, op.out.row(row)); });
-}
-
-void run(const Gate& op, Context c) {
-  c.each_row(c.step.rows(op.out), [&](int row, int) {
-    const float *gate = op.gate.row(row), *x = op.x.row(row);
-    op.gating ? c.kernels.gate(gate, x, op.x.width, *op.gating, op.out.row(row))
-              : c.kernels.sigmoid_gate(gate, x, op.x.width, op.out.row(row));
-  });
-}
-
-void run(const Angles& op, Context c) {
-  const size_t pairs = op.frequencies.size();
-  c.each_row(c.step.rows(op.out), [&](int row, int) {
-    float* out = op.out.row(row);
-    for (size_t i = 0; i < pairs; ++i) {
-      const float radians = static_cast<float>(c.step.positions[row]) * op.frequencies[i];
-      out[i] = std::cos(radians) * op.magnitude;
-      out[pairs + i] = std::sin(radians) * op.magnitude;
-    }
-  });
-}
-
 namespace {
+
+void embed(Context c, Buffer out, const Matrix& table, float scale) {
+  c.each_row(c.step.rows(out), [&](int row, int) {
+    float* values = out.row(row);
+    c.kernels.formats[table.type].expand(table.row(c.step.tokens[row]), out.width, values);
+    for (int i = 0; i < out.width; ++i) values[i] *= scale;
+  });
+}
+
+void select_outputs(Context c, Buffer out, Buffer x) {
+  c.each_row(c.step.rows(out),
+             [&](int row, int) { std::copy_n(x.row(c.step.output_rows[row]), x.width, out.row(row)); });
+}
+
+// Each run is its first column and its length.
+void gather(Context c, Buffer out, Buffer x, const std::vector<std::pair<int, int>>& runs) {
+  c.each_row(c.step.rows(out), [&](int row, int) {
+    float* next = out.row(row);
+    for (const auto& [first, count] : runs) next = std::copy_n(x.row(row) + first, count, next);
+  });
+}
+
+void norm(Context c, Buffer out, Buffer x, const std::vector<float>& weight, float epsilon) {
+  const int size = static_cast<int>(weight.size());
+  c.each_row(c.step.rows(out), [&](int row, int) {
+    for (int at = 0; at < x.width; at += size) {
+      c.kernels.norm(x.row(row) + at, weight.data(), size, epsilon, out.row(row) + at);
+    }
+  });
+}
+
+void add(Context c, Buffer out, Buffer x, Buffer y, float scale, std::optional<Buffer> gate, float factor) {
+  c.each_row(c.step.rows(out), [&](int row, int) {
+    const std::span sum(out.row(row), out.width);
+    c.kernels.add(x.row(row), y.row(row), gate ? scale / (1 + std::exp(-*gate->row(row))) : scale, out.width,
+                  sum.data());
+    if (factor != 1) std::ranges::for_each(sum, [factor](float& value) { value *= factor; });
+  });
+}
+
+void cap(Context c, Buffer out, Buffer x, float limit) {
+  c.each_row(c.step.rows(out), [&](int row, int) { c.kernels.cap(x.row(row), x.width, limit, out.row(row)); });
+}
+
+void gate(Context c, Buffer out, Buffer x, Buffer gates, std::optional<Gating> gating) {
+  c.each_row(c.step.rows(out), [&](int row, int) {
+    gating ? c.kernels.gate(gates.row(row), x.row(row), x.width, *gating, out.row(row))
+           : c.kernels.sigmoid_gate(gates.row(row), x.row(row), x.width, out.row(row));
+  });
+}
+
+void angles(Context c, Buffer out, const std::vector<float>& frequencies, float magnitude) {
+  const size_t pairs = frequencies.size();
+  c.each_row(c.step.rows(out), [&](int row, int) {
+    for (size_t i = 0; i < pairs; ++i) {
+      const float radians = static_cast<float>(c.step.positions[row]) * frequencies[i];
+      out.row(row)[i] = std::cos(radians) * magnitude;
+      out.row(row)[pairs + i] = std::sin(radians) * magnitude;
+    }
+  });
+}
 
 template <int Stride>
 void rotate(const float* __restrict x, int partner, const float* __restrict angles, int pairs, float* __restrict out) {
@@ -79,19 +76,28 @@ void rotate(const float* __restrict x, int partner, const float* __restrict angl
   }
 }
 
-}  // namespace
-
-void run(const Rope& op, Context c) {
-  const int pairs = op.angles.width / 2;
-  c.each_row(c.step.rows(op.out), [&](int row, int) {
-    const float *x = op.x.row(row), *angles = op.angles.row(row);
-    float* out = op.out.row(row);
-    if (op.angles.width < op.head_size) std::copy_n(x, op.x.width, out);
-    for (int at = op.offset; at < op.x.width; at += op.head_size) {
-      op.interleaved ? rotate<2>(x + at, 1, angles, pairs, out + at)
-                     : rotate<1>(x + at, pairs, angles, pairs, out + at);
+void rope(Context c, Buffer out, Buffer x, Buffer angles, int head_size, int offset, bool interleaved) {
+  const int pairs = angles.width / 2;
+  c.each_row(c.step.rows(out), [&](int row, int) {
+    if (angles.width < head_size) std::copy_n(x.row(row), x.width, out.row(row));
+    for (int at = offset; at < x.width; at += head_size) {
+      interleaved ? rotate<2>(x.row(row) + at, 1, angles.row(row), pairs, out.row(row) + at)
+                  : rotate<1>(x.row(row) + at, pairs, angles.row(row), pairs, out.row(row) + at);
     }
   });
 }
 
+const OpTable table([](nb::module_& m) {
+  bind_op(m, "Embed", embed);
+  bind_op(m, "Select", select_outputs);
+  bind_op(m, "Gather", gather);
+  bind_op(m, "Norm", norm);
+  bind_op(m, "Add", add);
+  bind_op(m, "Cap", cap);
+  bind_op(m, "Gate", gate);
+  bind_op(m, "Angles", angles);
+  bind_op(m, "Rope", rope);
+});
+
+}  // namespace
 }  // namespace moebox

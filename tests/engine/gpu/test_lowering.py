@@ -7,11 +7,13 @@ import pytest
 
 from engine.backends.cuda.device import Launch
 from engine.backends.cuda.lowering.lower import KERNEL_ROWS, Lowering
-from engine.backends.cuda.lowering.scratch import op_bytes, scratch_bytes
 from engine.backends.cuda.lowering.stages import fuse
-from engine.backends.cuda.lowering.step import Shape, pack, step_bytes
+from engine.backends.cuda.lowering.step import pack
 from engine.backends.step import Segment
 from engine.graph import ops
+from engine.layout.cuda_scratch import op_bytes, scratch_bytes
+from engine.layout.sizing import Sizing
+from engine.layout.step import Shape, step_bytes
 from engine.units import MIB
 from tests.support.gpu.rig import AMPERE, PASCAL, TURING
 from tests.support.gpu.streams import MOST_GRID
@@ -98,6 +100,7 @@ def test_a_kept_buffer_is_not_fused_away():
 def test_the_fullest_step_fits_its_bytes_and_a_fuller_one_is_refused():
     graph = shape_graph(QWEN35)
     segments = [Segment([0] * 64, 936, [range(40), [0] * 65])] * 2
-    assert pack(segments, Shape(128, 2), graph.groups).nbytes == step_bytes(graph, 128, 2, 2, 1000)
+    sizing = Sizing(1000, 2000, "f16", max_batch=2, chunk_size=128, max_outputs=2, draft_tokens=0, groups=graph.groups)
+    assert pack(segments, Shape(128, 2), graph.groups).nbytes == step_bytes(sizing)
     with pytest.raises(ValueError, match="do not fit"):
         pack(segments, Shape(127, 2), graph.groups)

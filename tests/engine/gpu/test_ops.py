@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from engine.backends.cuda.lowering import gemm, scratch
+from engine.backends.cuda.lowering import gemm
 from engine.backends.step import Segment
 from engine.graph import ops
+from engine.layout import cuda_scratch as scratch
 from engine.modelfile.weight_types import WEIGHT_TYPES
 from tests.support.gpu import trials
 from tests.support.gpu.rig import AMPERE, PASCAL, TURING, Rig, Trial, prompt

@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from engine.backends.cuda.device import ALIGNMENT, GpuError, Kernel, VramTaken, traits_of
+from engine.backends.cuda.device import GpuError, Kernel, VramTaken, traits_of
 from engine.backends.cuda.source import by_file, whole_source
+from engine.layout.cuda_scratch import ALIGNMENT
 from engine.units import GIB, round_up
 from tests.support.gpu.memory import Memory
 from tests.support.gpu.modules import modules_for, runtime

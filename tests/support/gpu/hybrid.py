@@ -9,11 +9,11 @@ from engine.backends.choice import load_backend
 from engine.backends.reference.backend import ReferenceBackend
 from engine.families import build_graph
 from engine.graph.ops import Experts
+from engine.layout.vram import expert_parts
 from engine.modelfile.model import open_model
 from engine.planner.machine import Gpu, GpuProfile
 from engine.planner.plan import PURPOSES
 from engine.planner.planner import plan_model
-from engine.planner.vram import expert_parts
 from engine.settings import Settings
 from engine.units import MIB
 from tests.support.engines import MACHINE, PROFILE, all_logits, random_tokens

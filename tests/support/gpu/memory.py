@@ -7,7 +7,8 @@ import sys
 
 import numpy as np
 
-from engine.backends.cuda.device import ALIGNMENT, GpuError
+from engine.backends.cuda.device import GpuError
+from engine.layout.cuda_scratch import ALIGNMENT
 from engine.units import round_up
 from tests.support.gpu.modules import guard
 

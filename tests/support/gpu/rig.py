@@ -12,17 +12,19 @@ from gguf import GGMLQuantizationType as Type
 
 from engine.backends.cuda.device import Launch, Traits
 from engine.backends.cuda.lowering.lower import Lowering
-from engine.backends.cuda.lowering.scratch import op_bytes
 from engine.backends.cuda.lowering.stages import fuse
-from engine.backends.cuda.lowering.step import PAGE_TOKENS, Shape, pack
+from engine.backends.cuda.lowering.step import pack
 from engine.backends.reference.ops import compute
 from engine.backends.reference.state import State
 from engine.backends.step import Segment
 from engine.graph import ops
 from engine.graph.caches import FULL, RECURRENT, Cache, Recurrence
 from engine.graph.weights import Linear, Weight
+from engine.layout.constants import PAGE_TOKENS
+from engine.layout.cuda_scratch import op_bytes
+from engine.layout.sizing import cache_bytes
+from engine.layout.step import Shape
 from engine.modelfile.header import TensorInfo
-from engine.planner.plan import cache_bytes
 from engine.units import MIB
 from tests.support.ggufs import random_rows
 from tests.support.gpu.cards import card
@@ -180,7 +182,7 @@ class Rig:
 def _hidden(op, all_ops):
     """Whether it may be fused into an attention, and so never written."""
     stage = next(stage for stage in fuse(all_ops, set()) if op in stage)
-    return op is not stage[-1] and isinstance(stage[-1], ops.Attention | ops.LatentAttention)
+    return op is not stage[-1] and isinstance(stage[-1], ops.PagedAttention)
 
 
 class CardMemory:

@@ -8,8 +8,6 @@
 
 namespace moebox {
 
-inline constexpr float kNegligible = 1e-30f;  // a largest value whose inverse could overflow
-
 struct Output {
   float* values;     // or null
   uint4* quantised;  // or null; if not, the width is a multiple of 32

@@ -9,7 +9,7 @@
 
 namespace moebox {
 
-inline constexpr int kKeys = 2 * kPageTokens, kMostSplits = 128;
+inline constexpr int kKeys = kKeyPages * kPageTokens;
 inline constexpr float kLog2E = 1.4426950408889634f, kNoPeak = -1e30f;
 
 // What each split of the context found for each query, before the softmax is divided out.

@@ -8,8 +8,6 @@
 
 namespace moebox {
 
-inline constexpr int kThreads = 128;
-
 // Blocks on a multiprocessor. Given this, the compiler spends registers on starting a piece's loads together. Left to
 // itself it saves them, and waits for memory several times in each piece.
 template <int Tokens>
@@ -80,7 +78,9 @@ struct Team {
   int index;  // in the whole matrix
 
   MOEBOX_INLINE Team(int size, int block)
-      : lanes(size), lane(threadIdx.x & (size - 1)), index((block * kThreads + threadIdx.x) >> (__ffs(size) - 1)) {}
+      : lanes(size),
+        lane(threadIdx.x & (size - 1)),
+        index((block * kMatvecThreads + threadIdx.x) >> (__ffs(size) - 1)) {}
 
   // Leaves the totals with the team's first thread.
   template <int Tokens>
@@ -91,7 +91,7 @@ struct Team {
       }
     }
     if (lanes <= kWarp) return;
-    __shared__ float parts[kThreads / kWarp][2 * Tokens];
+    __shared__ float parts[kMatvecThreads / kWarp][2 * Tokens];
     MOEBOX_UNROLLED for (int i = 0; i < 2 * Tokens; ++i) {
       if (lane_index() == 0) parts[warp_index()][i] = sums[i % 2][i / 2];
     }
@@ -113,14 +113,14 @@ struct Projection {
 // Several matrices of one input; or a matrix for each head, which has a row of the input and of the output a token.
 struct Matvec {
   Input x;
-  Projection parts[4];
+  Projection parts[kMostProjections];
   int count, tokens, lanes;
   int head_bytes;
 };
 
 // The blocks for one pair of rows and different tokens are neighbours, so that all but one find the rows in L2.
 template <int Tokens, class... Formats>
-__global__ void __launch_bounds__(kThreads, kBlocks<Tokens>) matvec(const Matvec a) {
+__global__ void __launch_bounds__(kMatvecThreads, kBlocks<Tokens>) matvec(const Matvec a) {
   const u32 passes = Tokens < 8 ? 1 : (a.tokens + Tokens - 1) / Tokens;
   const int block = blockIdx.x / passes, first = blockIdx.x % passes * Tokens, head = blockIdx.y;
   int chosen = 0;
@@ -159,7 +159,7 @@ struct GateUp {
 };
 
 template <int Tokens, class G, class U>
-__global__ void __launch_bounds__(kThreads, kBlocks<Tokens>) gate_up(const GateUp a) {
+__global__ void __launch_bounds__(kMatvecThreads, kBlocks<Tokens>) gate_up(const GateUp a) {
   const Team team(a.lanes, blockIdx.x);
   const u8 *gate = a.gate.data, *up = a.up.data;
   const int first = blockIdx.y * Tokens;
@@ -199,7 +199,7 @@ struct Down {
 };
 
 template <class F>
-__global__ void __launch_bounds__(kThreads, kBlocks<1>) down(const Down a) {
+__global__ void __launch_bounds__(kMatvecThreads, kBlocks<1>) down(const Down a) {
   const Team team(a.lanes, blockIdx.x);
   const int token = blockIdx.y, lane = team.lane & (a.slot_lanes - 1), shift = __ffs(a.slot_lanes) - 1;
   float sums[2][1] = {};

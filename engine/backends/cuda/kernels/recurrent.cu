@@ -88,7 +88,7 @@ struct Delta {
   float epsilon;
 };
 
-inline constexpr int kChunkTokens = 8, kDeltaThreads = 128, kSlices = 4;
+inline constexpr int kChunkTokens = 8;
 
 // A chunk of one head's tokens. With the state S from before it, g the decay since then, and d(i, j) that from token j
 // to token i, each token's correction u and result o are
@@ -151,9 +151,9 @@ struct DeltaChunk {
 template <int KeySize>
 __global__ void __launch_bounds__(kDeltaThreads) delta(const Delta a) {
   using Chunk = DeltaChunk<KeySize>;
-  constexpr int kOwn = Chunk::kPadded / kSlices;
+  constexpr int kOwn = Chunk::kPadded / kDeltaSlices;
   __shared__ Chunk chunk;
-  const int slice = threadIdx.x % kSlices, column = (blockIdx.x * kDeltaThreads + threadIdx.x) / kSlices;
+  const int slice = threadIdx.x % kDeltaSlices, column = (blockIdx.x * kDeltaThreads + threadIdx.x) / kDeltaSlices;
   const bool real = column < a.value_size;
   const int width = gridDim.y * a.value_size, keyed = 2 * a.key_heads * KeySize, stride = keyed + width;
   const int in_row = blockIdx.y * a.value_size + column, in_slot = blockIdx.y * KeySize * a.value_size + column;
@@ -188,7 +188,7 @@ __global__ void __launch_bounds__(kDeltaThreads) delta(const Delta a) {
           reads[i / kOwn] += x.x * s[0] + x.y * s[1] + x.z * s[2] + x.w * s[3];
         }
         decay *= chunk.decays[t];
-        float result = decay * lanes_sum<kSlices>(reads[0]), known = decay * lanes_sum<kSlices>(reads[1]);
+        float result = decay * lanes_sum<kDeltaSlices>(reads[0]), known = decay * lanes_sum<kDeltaSlices>(reads[1]);
         MOEBOX_UNROLLED for (int j = 0; j < t; ++j) known += chunk.overlaps[1][t][j] * u[j];
         u[t] = chunk.strengths[t] * (u[t] - known);
         MOEBOX_UNROLLED for (int j = 0; j <= t; ++j) result += chunk.overlaps[0][t][j] * u[j];

@@ -115,7 +115,7 @@ struct Angles {
   const float* divisors;  // or null
   int pairs, first, count;
   float magnitude;
-  float frequencies[256];
+  float frequencies[kMostFrequencies];
 };
 
 __global__ void __launch_bounds__(kRowThreads) angles(const Angles a) {

@@ -10,8 +10,6 @@
 
 namespace moebox {
 
-inline constexpr int kTileRows = 128, kTileTokens = 64;
-
 enum Product {
   kGated,      // the experts' gate and up: a row of x for each token, and of out for each sorted pair
   kDownward,   // the experts' down: a row of both for each sorted pair
@@ -34,7 +32,7 @@ struct Stacked {
 
 // An expert's tiles are numbered from here. That leaves room for all of them, and needs no table of its own.
 MOEBOX_INLINE int first_tile(const Sorted& sorted, int expert) {
-  return (sorted.starts[expert] - sorted.starts[sorted.first]) / kTileTokens + expert - sorted.first;
+  return (sorted.starts[expert] - sorted.starts[sorted.first]) / kStackedTokens + expert - sorted.first;
 }
 
 MOEBOX_INLINE int expert_of_tile(const Sorted& sorted, int tile) {
@@ -61,7 +59,7 @@ MOEBOX_INLINE void decode_row(Element* target, const u8* row, int at, int depth)
 // Stored rows from `at` on become the tile's columns.
 template <class F, int Depth, int Stride, class Element>
 MOEBOX_INLINE void decode_columns(Element (*tile)[Stride], const Stacked& a, const u8* data, int row, int at) {
-  for (int index = threadIdx.x; index < Depth * kTileRows / kGroup; index += kTileRows) {
+  for (int index = threadIdx.x; index < Depth * kStackedRows / kGroup; index += kStackedRows) {
     const int k = index % Depth, group = index / Depth;
     float values[4][8];
     widen<F>(row_of(a.first, data, at + k), row / kGroup + group, a.rows, values);
@@ -71,25 +69,25 @@ MOEBOX_INLINE void decode_columns(Element (*tile)[Stride], const Stacked& a, con
 
 // blockIdx.x is a tile of rows, y a tile of tokens, and z a head.
 template <class Element, Product Kind, class First, class Second>
-__global__ void __launch_bounds__(kTileRows, 3) stacked(const Stacked a) {
+__global__ void __launch_bounds__(kStackedRows, 3) stacked(const Stacked a) {
   constexpr bool kExperts = Kind == kGated || Kind == kDownward, kHalves = kSame<Element, Half>;
-  constexpr int kDepth = 128 / sizeof(Element), kStride = kDepth + kPadding<Element>, kHalf = kTileRows / 2;
-  __shared__ __align__(16) Element weights[kTileRows][kStride];
-  __shared__ __align__(16) Element inputs[kTileTokens][kStride];
-  __shared__ int input_rows[kTileTokens];
-  __shared__ float scales[kTileTokens];
+  constexpr int kDepth = 128 / sizeof(Element), kStride = kDepth + kPadding<Element>, kHalf = kStackedRows / 2;
+  __shared__ __align__(16) Element weights[kStackedRows][kStride];
+  __shared__ __align__(16) Element inputs[kStackedTokens][kStride];
+  __shared__ int input_rows[kStackedTokens];
+  __shared__ float scales[kStackedTokens];
 
   const bool lower = threadIdx.x >= kHalf;
-  int member = blockIdx.z, start = blockIdx.y * kTileTokens, count = a.tokens - start, base = 0;
+  int member = blockIdx.z, start = blockIdx.y * kStackedTokens, count = a.tokens - start, base = 0;
   const u8* data = a.first.data + static_cast<u64>(member) * a.head_bytes;
   if constexpr (kExperts) {
     member = expert_of_tile(a.sorted, blockIdx.y), base = a.sorted.starts[a.sorted.first];
-    start = a.sorted.starts[member] + (blockIdx.y - first_tile(a.sorted, member)) * kTileTokens;
+    start = a.sorted.starts[member] + (blockIdx.y - first_tile(a.sorted, member)) * kStackedTokens;
     count = a.sorted.starts[member + 1] - start;
     if (count <= 0 || !is_hit(a.routing, member)) return;
     data = matrix_of(a.routing, member, Kind == kDownward ? kDown : lower ? kUp : kGate);
   }
-  count = min(count, kTileTokens);
+  count = min(count, kStackedTokens);
   const auto output_row = [&](int token) -> int {
     return kExperts ? start + token - base : (start + token) * gridDim.z + member;
   };
@@ -100,17 +98,17 @@ __global__ void __launch_bounds__(kTileRows, 3) stacked(const Stacked a) {
   }
   __syncthreads();
 
-  const int row = blockIdx.x * (Kind == kGated ? kHalf : kTileRows);
+  const int row = blockIdx.x * (Kind == kGated ? kHalf : kStackedRows);
   const u8* const own = Kind == kGated && lower ? row_of(a.second, data, row + threadIdx.x - kHalf)
                                                 : row_of(a.first, data, a.first_row + row + threadIdx.x);
-  constexpr int kOctets = kDepth / 8, kFetches = kTileTokens * kOctets / kTileRows;
+  constexpr int kOctets = kDepth / 8, kFetches = kStackedTokens * kOctets / kStackedRows;
   const int column = threadIdx.x % kOctets * 8;
   const bool wide = kHalves || (is_wide(a.x, a.depth) && a.x_stride % 4 == 0);
-  float sums[2][kTileTokens / 8][4] = {};
+  float sums[2][kStackedTokens / 8][4] = {};
   for (int at = 0; at < a.depth; at += kDepth) {
     Octet<typename FormatOf<Element>::Type> fetched[kFetches];
     MOEBOX_UNROLLED for (int i = 0; i < kFetches; ++i) {
-      const int token = (i * kTileRows + threadIdx.x) / kOctets;
+      const int token = (i * kStackedRows + threadIdx.x) / kOctets;
       const u64 input = input_rows[min(token, count - 1)];
       fetched[i].fetch(static_cast<const Element*>(a.x) + input * a.x_stride, at + column, token < count ? a.depth : 0,
                        wide);
@@ -123,7 +121,7 @@ __global__ void __launch_bounds__(kTileRows, 3) stacked(const Stacked a) {
       decode_row<Second, kDepth>(weights[threadIdx.x], own, at, a.depth);
     }
     MOEBOX_UNROLLED for (int i = 0; i < kFetches; ++i)
-        put(&inputs[(i * kTileRows + threadIdx.x) / kOctets][column], fetched[i]);
+        put(&inputs[(i * kStackedRows + threadIdx.x) / kOctets][column], fetched[i]);
     __syncthreads();
     multiply<false>(sums, Tile<Element>{weights[16 * warp_index()], kStride}, kHalf, Tile<Element>{inputs[0], kStride},
                     kDepth, count);
@@ -136,7 +134,7 @@ __global__ void __launch_bounds__(kTileRows, 3) stacked(const Stacked a) {
     const float factors[2] = {factor_of(a.first, stack), factor_of(a.second, stack)};
     const float biases[2] = {upper < a.rows ? bias_of(a.first, stack, a.first_row + upper) : 0,
                              below < a.rows ? bias_of(a.second, stack, a.first_row + below) : 0};
-    MOEBOX_UNROLLED for (int i = 0; i < kTileTokens / 4; ++i) {
+    MOEBOX_UNROLLED for (int i = 0; i < kStackedTokens / 4; ++i) {
       const int token = i / 2 * 8 + fragment_column(i);
       if (token >= count || upper >= a.rows) continue;
 

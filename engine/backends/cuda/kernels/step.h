@@ -5,8 +5,6 @@
 
 namespace moebox {
 
-inline constexpr int kPageTokens = 32;
-
 struct Token {
   int id, position;
   int segment;  // -1 in a row of padding

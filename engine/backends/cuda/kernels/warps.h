@@ -8,8 +8,6 @@
 
 namespace moebox {
 
-inline constexpr int kWarp = 32;
-inline constexpr int kRowThreads = 256;  // the most in a block of a simple kernel
 inline constexpr u32 kAllLanes = 0xffffffff;
 
 template <class A, class B>

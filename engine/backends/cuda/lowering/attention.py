@@ -1,32 +1,64 @@
 """Attention: storing a step's keys and values, and reading the cache."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
 from engine.backends.cuda.lowering import matvec, stacked
 from engine.backends.cuda.lowering.launches import WARP, Fields, Work, blocks, launch, threads_for
-from engine.backends.cuda.lowering.scratch import FEW_ROWS, GROUP, LATENT_ROWS, MOST_SPLITS, attention_pieces
-from engine.backends.cuda.lowering.stages import Head, heads_of
-from engine.backends.cuda.lowering.step import PAGE_TOKENS
-from engine.backends.cuda.lowering.target import Target
+from engine.backends.cuda.lowering.target import LOWERINGS, Target
 from engine.backends.cuda.lowering.tiling import KEYS, tiling_for
 from engine.graph.caches import Cache
-from engine.graph.ops import Attention, LatentAttention, Op, Rope
+from engine.graph.ops import Attention, Buffer, LatentAttention, Norm, Op, PagedAttention, Rope
 from engine.graph.weights import Weight
-from engine.planner.plan import cache_bytes
+from engine.layout.constants import GROUP, PAGE_TOKENS
+from engine.layout.cuda_scratch import FEW_ROWS, LATENT_ROWS, MOST_SPLITS, PIECES
+from engine.layout.sizing import cache_bytes
 
 HEADS_IN_BLOCK = 4
 
 
+@dataclass(frozen=True)
+class Head:
+    """One of attention's inputs, as what is done to each head of `x`."""
+
+    x: Buffer
+    size: int
+    norm: Norm | None = None
+    rope: Rope | None = None
+
+
+def heads_of(op: PagedAttention, makers: Mapping[Buffer, Op]) -> tuple[Head, Head, Head]:
+    """Its three inputs in order, traced back through the ops in `makers` as far as one kernel can go."""
+
+    def trace(x: Buffer, size: int, *, norms: bool = True, ropes: bool = True) -> Head:
+        rope = makers.get(x)
+        rope = rope if ropes and isinstance(rope, Rope) and rope.head_size == size else None
+        x = rope.x if rope else x
+        norm = makers.get(x)
+        norm = norm if norms and isinstance(norm, Norm) and norm.size == size else None
+        return Head(norm.x if norm else x, size, norm, rope)
+
+    if isinstance(op, Attention):
+        return trace(op.q, op.cache.key_size), trace(op.k, op.cache.key_size), trace(op.v, op.cache.value_size)
+    assert isinstance(op, LatentAttention)
+    return (
+        trace(op.q, op.q.width // op.heads),
+        trace(op.latent, op.latent.width, ropes=False),
+        trace(op.k_rotated, op.k_rotated.width, norms=False),
+    )
+
+
+@LOWERINGS.register
 def rope(target: Target, op: Rope) -> Work:
     part = {**_part(target, Head(op.x, op.head_size, rope=op)), "out": target.buffer(op.out)}
     return _heads(target, target.shape.rows(op.out), [part], {})
 
 
-def attention(target: Target, op: Attention | LatentAttention, before: Sequence[Op]) -> Iterator[Work]:
+@LOWERINGS.register
+def attention(target: Target, op: Attention | LatentAttention, *before: Op) -> Iterator[Work]:
     """`before` are the norms and rotations of its inputs that are yet to be done, if there are few rows."""
     rows = target.shape.rows(op.out)
-    pieces = attention_pieces(op, rows)
+    pieces = PIECES[type(op)](op, rows)
     scratch = target.scratch(pieces)
     target.quantised = None
     query, key, other = heads_of(op, {each.out: each for each in before})
@@ -73,11 +105,11 @@ def _latent(target: Target, op: LatentAttention, q: int, scratch: Mapping[str, i
 
 
 def _attend(
-    target: Target, op: Attention | LatentAttention, fields: Fields, scratch: Mapping[str, int], room: int
+    target: Target, op: PagedAttention, fields: Fields, scratch: Mapping[str, int], room: int
 ) -> Iterator[Work]:
     """`room` is the number of partial results that the scratch holds."""
     tiling, cache, rows = tiling_for(target, op), op.cache, fields["rows"]
-    heads, size, tiles = tiling.sharing * cache.heads, tiling.value_size, tiling.tiles(rows)
+    heads, size, tiles = op.heads, op.value_size, tiling.tiles(rows)
     busy = tiling.blocks_at_once * target.traits.multiprocessors // (tiles * cache.heads)
     splits = max(min(MOST_SPLITS, busy, room // (rows * heads)), 1)
     if window := fields.get("window"):

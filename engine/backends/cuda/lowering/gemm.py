@@ -7,10 +7,11 @@ from gguf import GGMLQuantizationType as Type
 
 from engine.backends.cuda.device import Gemm
 from engine.backends.cuda.lowering.launches import ROW_THREADS, Fields, Work, blocks, by_column, launch, threads_for
-from engine.backends.cuda.lowering.scratch import DENSE_ROWS, GROUP, expanded_rows, feed_forward_pieces, gemm_pieces
 from engine.backends.cuda.lowering.target import Target
 from engine.graph.ops import FeedForward, Matmul
 from engine.graph.weights import Linear
+from engine.layout.constants import GROUP
+from engine.layout.cuda_scratch import DENSE_ROWS, expanded_rows, feed_forward_pieces, gemm_pieces
 from engine.units import round_up
 
 Part = tuple[Linear, int, float]  # a matrix, where its result goes, and a scale for that

@@ -7,13 +7,14 @@ from typing import Any
 
 from engine.backends.cuda.device import Gemm, Kernel, Launch
 from engine.backends.cuda.source import whole_source
+from engine.layout.constants import DECLARED
 
 Work = Launch | Gemm
 Fields = dict[str, Any]  # a struct within a struct is a dict too, an array is a list, and what is left out is 0
 
-WARP, ROW_THREADS = 32, 256
+WARP, ROW_THREADS = DECLARED["kWarp"], DECLARED["kRowThreads"]
 NUMBERS = {"int": ctypes.c_int, "float": ctypes.c_float}
-DECLARATION = re.compile(r"^(.+\*|\w+) (\w+(?:, \w+)*)(?:\[(\d+)\])?$")
+DECLARATION = re.compile(r"^(.+\*|\w+) (\w+(?:, \w+)*)(?:\[(\w+)\])?$")
 
 
 def launch(file: str, name: str, grid: tuple[int, ...], threads: int, fields: Fields, shared_bytes: int = 0) -> Launch:
@@ -49,7 +50,7 @@ def _struct(file: str, name: str) -> Any:
     for declaration in re.sub("//.*", "", body).split(";")[:-1]:
         [(spelt, names, length)] = DECLARATION.findall(declaration.strip())
         kind: Any = ctypes.c_uint64 if "*" in spelt else NUMBERS.get(spelt) or _struct(file, spelt)
-        fields += [(each, kind * int(length) if length else kind) for each in names.split(", ")]
+        fields += [(each, kind * int(DECLARED.get(length, length)) if length else kind) for each in names.split(", ")]
     return type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": (), "kinds": dict(fields)})
 
 

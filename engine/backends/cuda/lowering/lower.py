@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 
 from engine.backends.cuda.device import Traits
-from engine.backends.cuda.lowering import attention, gemm, matvec, recurrent, rows, stacked
+from engine.backends.cuda.lowering import attention, gemm, matvec, recurrent, rows, stacked  # noqa: F401
 from engine.backends.cuda.lowering.launches import WARP, Work, launch
-from engine.backends.cuda.lowering.memory import Memory
-from engine.backends.cuda.lowering.scratch import FEW_ROWS
 from engine.backends.cuda.lowering.stages import Stage
-from engine.backends.cuda.lowering.step import Shape
-from engine.backends.cuda.lowering.target import Target
+from engine.backends.cuda.lowering.target import LOWERINGS, Target
+from engine.backends.cuda.memory import CardMemory
 from engine.graph import ops
+from engine.layout.cuda_scratch import FEW_ROWS
+from engine.layout.step import Shape
 
 # Steps of these sizes and of the largest, between them, use every kernel that any step does.
 KERNEL_ROWS = (*matvec.TOKEN_COUNTS, FEW_ROWS, FEW_ROWS + 1)
@@ -19,7 +19,7 @@ KERNEL_ROWS = (*matvec.TOKEN_COUNTS, FEW_ROWS, FEW_ROWS + 1)
 class Lowering:
     """For one pass through a card's ops. Call it in the order in which the work will run, on one stream."""
 
-    def __init__(self, memory: Memory, traits: Traits, shape: Shape) -> None:
+    def __init__(self, memory: CardMemory, traits: Traits, shape: Shape) -> None:
         self._target = Target(memory, traits, shape)
 
     def stage(self, stage: Stage) -> list[Work]:
@@ -48,56 +48,31 @@ class Lowering:
         return list(work) if self._target.shape.rows(out) else []
 
     def _stage(self, stage: Stage) -> Iterable[Work]:
-        target, op = self._target, stage[-1]
-        count = target.shape.rows(op.out)
-        products = matvec if count <= FEW_ROWS else gemm
-        match stage:
-            case (ops.Add() as adding, ops.Norm() as norm):
-                yield from rows.add_and_norm(target, adding, norm)
-            case (ops.Matmul(), *_):
-                yield from products.matmuls(target, [each for each in stage if isinstance(each, ops.Matmul)])
-            case (*before, ops.Attention() | ops.LatentAttention() as attending):
-                while before and count > FEW_ROWS:  # the scratch has no room for so many queries
-                    yield from self._single(before.pop(0))
-                yield from attention.attention(target, attending, before)
-            case (ops.Experts() as experts,) if _sorting_pays(experts, count):
-                yield from stacked.begin_experts(target, experts)
-                yield from stacked.some_experts(target, experts, target.memory.experts(experts), range(experts.count))
-            case (ops.FeedForward() as network,):
-                yield from products.feed_forward(target, network)
-            case _:
-                yield from self._single(op)
-
-    def _single(self, op: ops.Op) -> Iterable[Work]:
-        target = self._target
-        match op:
-            case ops.Embed():
-                return [rows.embed(target, op)]
-            case ops.Select():
-                return [rows.select(target, op)]
-            case ops.Gather():
-                return rows.gather(target, op)
-            case ops.Norm():
-                return [rows.norm(target, op)]
-            case ops.Add():
-                return [rows.add(target, op)]
-            case ops.Gate():
-                return [rows.gate(target, op)]
-            case ops.Cap():
-                return [rows.cap(target, op)]
-            case ops.Angles():
-                return rows.angles(target, op)
-            case ops.Rope():
-                return [attention.rope(target, op)]
-            case ops.Route():
-                return [rows.route(target, op)]
-            case ops.Convolution():
-                return [recurrent.convolution(target, op)]
-            case ops.DeltaRule():
-                return [recurrent.delta_rule(target, op)]
-        raise TypeError(f"{type(op).__name__} has no CUDA form")
+        """The entry of a stage's last op is also given those before it, which `fuse` has joined to it."""
+        *before, op = stage
+        if isinstance(op, ops.PagedAttention) and self._target.shape.rows(op.out) > FEW_ROWS:
+            while before:  # the scratch has no room for so many queries
+                yield from self._stage((before.pop(0),))
+        work = LOWERINGS[type(op)](self._target, op, *before)
+        yield from [work] if isinstance(work, Work) else work
 
 
-def _sorting_pays(op: ops.Experts, count: int) -> bool:
+@LOWERINGS.register
+def _matmuls(target: Target, op: ops.Matmul, *before: ops.Matmul) -> Iterable[Work]:
+    yield from (matvec if target.shape.rows(op.out) <= FEW_ROWS else gemm).matmuls(target, [*before, op])
+
+
+@LOWERINGS.register
+def _feed_forward(target: Target, op: ops.FeedForward) -> Iterable[Work]:
+    yield from (matvec if target.shape.rows(op.out) <= FEW_ROWS else gemm).feed_forward(target, op)
+
+
+@LOWERINGS.register
+def _experts(target: Target, op: ops.Experts) -> Iterable[Work]:
     """Once an expert has a few tokens on average, reading it once for them all beats reading it for each."""
-    return count > FEW_ROWS or (count > matvec.TOKEN_COUNTS[-1] and count * op.active > 2 * op.count)
+    count = target.shape.rows(op.out)
+    if count > FEW_ROWS or (count > matvec.TOKEN_COUNTS[-1] and count * op.active > 2 * op.count):
+        yield from stacked.begin_experts(target, op)
+        yield from stacked.some_experts(target, op, target.memory.experts(op), range(op.count))
+    else:
+        yield from matvec.feed_forward(target, op)

@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
 from engine.backends.cuda.lowering.launches import WARP, Fields, Work, blocks, by_column, launch
-from engine.backends.cuda.lowering.scratch import GROUP, few_feed_forward_pieces
 from engine.backends.cuda.lowering.target import Target, row_bytes
 from engine.graph.ops import Buffer, Experts, FeedForward, Matmul
 from engine.graph.weights import Linear, Weight
+from engine.layout.constants import DECLARED, GROUP
+from engine.layout.cuda_scratch import few_feed_forward_pieces
 from engine.modelfile.weight_types import FLOAT_TYPES
 
-THREADS = 128
+THREADS = DECLARED["kMatvecThreads"]
 TOKEN_COUNTS = (1, 2, 4, 8)  # that a kernel can be built for; more tokens go eight at a time
 BUSY_THREADS = 512  # on each multiprocessor: enough loads in flight to cover the memory's latency
 

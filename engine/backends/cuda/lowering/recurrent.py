@@ -1,18 +1,22 @@
 """The ops whose state is a slot for each sequence."""
 
 from engine.backends.cuda.lowering.launches import Fields, Work, blocks, by_column, launch
-from engine.backends.cuda.lowering.scratch import FEW_ROWS
-from engine.backends.cuda.lowering.target import Target
+from engine.backends.cuda.lowering.target import LOWERINGS, Target
 from engine.graph.ops import Convolution, DeltaRule
+from engine.layout.constants import DECLARED
+from engine.layout.cuda_scratch import FEW_ROWS
 
-DELTA_THREADS, DELTA_COLUMNS = 128, 32  # of a block
+DELTA_THREADS = DECLARED["kDeltaThreads"]
+DELTA_COLUMNS = DELTA_THREADS // DECLARED["kDeltaSlices"]  # of a block
 
 
+@LOWERINGS.register
 def convolution(target: Target, op: Convolution) -> Work:
     fields = {"x": target.buffer(op.x), "taps": target.floats(op.taps), "width": op.x.width, "count": op.taps.shape[-1]}
     return by_column("recurrent.cu", "convolve", target.shape.tokens, op.x.width, fields | _stateful(target, op))
 
 
+@LOWERINGS.register
 def delta_rule(target: Target, op: DeltaRule) -> Work:
     heads, key_size, value_size = op.state.shape
     fields = {

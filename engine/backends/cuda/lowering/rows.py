@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
 from engine.backends.cuda.lowering.launches import WARP, Fields, Work, blocks, by_column, launch, threads_for
-from engine.backends.cuda.lowering.scratch import FEW_ROWS, GROUP
-from engine.backends.cuda.lowering.target import Target
+from engine.backends.cuda.lowering.target import LOWERINGS, Target
 from engine.graph import ops
 from engine.graph.weights import Linear
+from engine.layout.constants import DECLARED, GROUP
+from engine.layout.cuda_scratch import FEW_ROWS
 
-MOST_FREQUENCIES = 256  # in one launch
+MOST_FREQUENCIES = DECLARED["kMostFrequencies"]
 
 
 @dataclass
@@ -22,6 +23,7 @@ class _Stripes:
     step: int = 0
 
 
+@LOWERINGS.register
 def embed(target: Target, op: ops.Embed) -> Work:
     fields = {"out": target.buffer(op.out), "table": target.matrix(Linear(op.table)), "tokens": target.step["tokens"]}
     fields |= {"width": op.out.width, "scale": op.scale}
@@ -30,6 +32,7 @@ def embed(target: Target, op: ops.Embed) -> Work:
     )
 
 
+@LOWERINGS.register
 def select(target: Target, op: ops.Select) -> Work:
     fields = {"x": target.buffer(op.x), "rows": target.word(target.shape.outputs_at), "stride": op.x.width}
     return _each_column(target, "copy", op.out, {"out": target.output(op.out), **fields})
@@ -44,6 +47,7 @@ def accumulate(target: Target, out: ops.Buffer, address: int) -> Work:
     return _each_column(target, "add", out, fields)
 
 
+@LOWERINGS.register
 def gather(target: Target, op: ops.Gather) -> Iterator[Work]:
     out = target.buffer(op.out)
     for stripes in _stripes(op.runs):
@@ -59,11 +63,12 @@ def gather(target: Target, op: ops.Gather) -> Iterator[Work]:
         out += 4 * columns
 
 
+@LOWERINGS.register
 def add(target: Target, op: ops.Add) -> Work:
     return _each_column(target, "add", op.out, {"out": target.plain_output(op.out), "sum": _sum(target, op)})
 
 
-def norm(target: Target, op: ops.Norm, adding: ops.Add | None = None) -> Work:
+def _norm(target: Target, op: ops.Norm, adding: ops.Add | None = None) -> Work:
     rows = target.shape.rows(op.out) * (op.x.width // op.size)
     fields = {
         "out": target.output(op.out) if op.size == op.x.width else {"values": target.buffer(op.out), "width": op.size},
@@ -75,27 +80,32 @@ def norm(target: Target, op: ops.Norm, adding: ops.Add | None = None) -> Work:
     return launch("rows.cu", "norm", (rows,), threads_for(op.size, 1024 if rows <= FEW_ROWS else 256), fields)
 
 
-def add_and_norm(target: Target, adding: ops.Add, op: ops.Norm) -> list[Work]:
+@LOWERINGS.register
+def norm(target: Target, op: ops.Norm, adding: ops.Add | None = None) -> list[Work]:
     """The norm's result may lie where the sum's inputs did. In one launch, no row may then land on another's."""
     rows, out = target.shape.rows(op.out), target.buffer(op.out)
-    for x in adding.fields_of(ops.Buffer).values():
-        start = target.buffer(x)
-        overlaps = start < out + 4 * rows * op.out.width and out < start + 4 * rows * x.width
-        if overlaps and rows > 1 and (start, x.width) != (out, op.out.width):
-            return [add(target, adding), norm(target, op)]
-    return [norm(target, op, adding)]
+    if adding:
+        for x in adding.fields_of(ops.Buffer).values():
+            start = target.buffer(x)
+            overlaps = start < out + 4 * rows * op.out.width and out < start + 4 * rows * x.width
+            if overlaps and rows > 1 and (start, x.width) != (out, op.out.width):
+                return [add(target, adding), _norm(target, op)]
+    return [_norm(target, op, adding)]
 
 
+@LOWERINGS.register
 def gate(target: Target, op: ops.Gate) -> Work:
     fields = {"out": target.output(op.out), "x": target.buffer(op.x), "gate": target.buffer(op.gate)}
     return _each_column(target, "gate", op.out, fields | ({"gating": asdict(op.gating)} if op.gating else {"plain": 1}))
 
 
+@LOWERINGS.register
 def cap(target: Target, op: ops.Cap) -> Work:
     fields = {"out": target.plain_output(op.out), "x": target.buffer(op.x), "limit": op.limit}
     return _each_column(target, "cap", op.out, fields)
 
 
+@LOWERINGS.register
 def angles(target: Target, op: ops.Angles) -> Iterator[Work]:
     fields = {"out": target.buffer(op.out), "tokens": target.step["tokens"], "divisors": target.floats(op.divisors)}
     fields |= {"pairs": len(op.frequencies), "magnitude": op.magnitude}
@@ -105,6 +115,7 @@ def angles(target: Target, op: ops.Angles) -> Iterator[Work]:
         yield launch("rows.cu", "angles", (target.shape.tokens,), threads_for(len(some)), fields | part)
 
 
+@LOWERINGS.register
 def route(target: Target, op: ops.Route) -> Work:
     fields = {
         "out": target.buffer(op.out),

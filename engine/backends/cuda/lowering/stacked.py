@@ -9,13 +9,14 @@ from engine.backends.cuda.lowering.gemm import narrow
 from engine.backends.cuda.lowering.launches import Fields, Work, blocks, launch, threads_for
 from engine.backends.cuda.lowering.matvec import head_bytes, routing
 from engine.backends.cuda.lowering.rows import zero
-from engine.backends.cuda.lowering.scratch import GROUP, TILE_ROWS, sorted_experts_pieces
 from engine.backends.cuda.lowering.target import Target
 from engine.graph.ops import Experts
 from engine.graph.weights import Linear, Weight
+from engine.layout.constants import DECLARED, GROUP
+from engine.layout.cuda_scratch import STACKED_ROWS, sorted_experts_pieces
 from engine.units import round_up
 
-TILE_TOKENS = 64
+STACKED_TOKENS = DECLARED["kStackedTokens"]
 
 
 def begin_experts(target: Target, op: Experts) -> Iterator[Work]:
@@ -33,7 +34,7 @@ def some_experts(target: Target, op: Experts, table: int, experts: range) -> Ite
     rows, width = target.shape.rows(op.out), op.up.width
     pieces = sorted_experts_pieces(op, rows)
     scratch, pairs = target.scratch(pieces), rows * min(op.active, len(experts))
-    tiles = pairs // TILE_TOKENS + len(experts)
+    tiles = pairs // STACKED_TOKENS + len(experts)
     chosen = {"routing": routing(target, op, table), "sorted": _sorted(scratch, experts)}
 
     x = _floats(target.buffer(op.x), op.x.width)
@@ -41,18 +42,18 @@ def some_experts(target: Target, op: Experts, table: int, experts: range) -> Ite
         x = _halves(scratch["halves"], scratch["scales"], op.x.width)
     fields = {"out": scratch["inner"], "rows": width, "gating": asdict(op.gating), **x, **chosen}
     fields |= {"first": target.stack(op.gate), "second": target.stack(op.up)}
-    yield _product("kGated", (blocks(width, TILE_ROWS // 2), tiles), fields)
+    yield _product("kGated", (blocks(width, STACKED_ROWS // 2), tiles), fields)
 
     x, free = _floats(scratch["inner"], width), "spare"
     if _in_halves(target, op.down.matrix):
         x, free = _halves(scratch["spare"], scratch["inner_scales"], width), "inner"
         yield narrow(x["x"], x["scales"], scratch["inner"], pairs, width, width, chosen["sorted"])
     most, down = pieces[free] // (4 * pairs), target.stack(op.down)
-    most = most if most >= op.out.width else most // TILE_ROWS * TILE_ROWS
+    most = most if most >= op.out.width else most // STACKED_ROWS * STACKED_ROWS
     for first in range(0, op.out.width, most):
         count = min(most, op.out.width - first)
         fields = {"out": scratch[free], "first_row": first, "rows": count, "first": down, "second": down, **x, **chosen}
-        yield _product("kDownward", (blocks(count, TILE_ROWS), tiles), fields)
+        yield _product("kDownward", (blocks(count, STACKED_ROWS), tiles), fields)
         fields = {"out": target.buffer(op.out) + 4 * first, "width": op.out.width, "columns": count, **chosen}
         yield launch("route.cu", "combine", (rows,), threads_for(blocks(count, 4)), fields | {"results": scratch[free]})
 
@@ -76,7 +77,7 @@ def by_head(
         source = _halves(scratch["halves"], scratch["scales"], width)
         yield narrow(source["x"], source["scales"], x, rows * heads, width, stride)
     fields = {"out": out, "rows": outputs, "first": matrix, "second": matrix, "tokens": rows, **source}
-    grid = blocks(outputs, TILE_ROWS), blocks(rows, TILE_TOKENS), heads
+    grid = blocks(outputs, STACKED_ROWS), blocks(rows, STACKED_TOKENS), heads
     yield _product("kTransposed" if transposed else "kByHead", grid, fields | {"head_bytes": head_bytes(weight)})
 
 
@@ -102,4 +103,4 @@ def _sorted(scratch: Mapping[str, int], experts: range) -> Fields:
 def _product(kind: str, grid: tuple[int, ...], fields: Fields) -> Work:
     element = "Half" if "scales" in fields else "float"
     name = f"stacked<{element}, {kind}, {fields['first']['type'].name}, {fields['second']['type'].name}>"
-    return launch("stacked.cu", name, grid, TILE_ROWS, fields)
+    return launch("stacked.cu", name, grid, STACKED_ROWS, fields)

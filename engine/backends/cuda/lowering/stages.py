@@ -1,23 +1,13 @@
 """Joins runs of ops that share launches."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Sequence, Set
 
-from engine.graph.ops import Add, Attention, Buffer, LatentAttention, Matmul, Norm, Op, Rope
+from engine.backends.cuda.lowering.attention import heads_of
+from engine.graph.ops import Add, Buffer, Matmul, Norm, Op, PagedAttention
+from engine.layout.constants import DECLARED
 
 Stage = tuple[Op, ...]
-MOST_PROJECTIONS = 4  # in one launch
-
-
-@dataclass(frozen=True)
-class Head:
-    """One of attention's inputs, as what is done to each head of `x`."""
-
-    x: Buffer
-    size: int
-    norm: Norm | None = None
-    rope: Rope | None = None
 
 
 def fuse(ops: Sequence[Op], kept: Set[Buffer]) -> list[Stage]:
@@ -27,7 +17,7 @@ def fuse(ops: Sequence[Op], kept: Set[Buffer]) -> list[Stage]:
     stages: list[Stage] = []
     for op in ops:
         stage: Stage = (op,)
-        if isinstance(op, Attention | LatentAttention) and not op.out.per_output:  # one launch has one count of rows
+        if isinstance(op, PagedAttention) and not op.out.per_output:  # one launch has one count of rows
             fusable = [(each,) for head in heads_of(op, private) for each in (head.norm, head.rope) if each]
             while stages and stages[-1] in fusable:
                 stage = stages.pop() + stage
@@ -37,28 +27,8 @@ def fuse(ops: Sequence[Op], kept: Set[Buffer]) -> list[Stage]:
     return stages
 
 
-def heads_of(op: Attention | LatentAttention, makers: Mapping[Buffer, Op]) -> tuple[Head, Head, Head]:
-    """Its three inputs in order, traced back through the ops in `makers` as far as one kernel can go."""
-
-    def trace(x: Buffer, size: int, *, norms: bool = True, ropes: bool = True) -> Head:
-        rope = makers.get(x)
-        rope = rope if ropes and isinstance(rope, Rope) and rope.head_size == size else None
-        x = rope.x if rope else x
-        norm = makers.get(x)
-        norm = norm if norms and isinstance(norm, Norm) and norm.size == size else None
-        return Head(norm.x if norm else x, size, norm, rope)
-
-    if isinstance(op, Attention):
-        return trace(op.q, op.cache.key_size), trace(op.k, op.cache.key_size), trace(op.v, op.cache.value_size)
-    return (
-        trace(op.q, op.q.width // op.heads),
-        trace(op.latent, op.latent.width, ropes=False),
-        trace(op.k_rotated, op.k_rotated.width, norms=False),
-    )
-
-
 def _joins(stage: Stage, op: Op) -> bool:
     last = stage[-1]
     if isinstance(op, Matmul):
-        return isinstance(last, Matmul) and last.x == op.x and len(stage) < MOST_PROJECTIONS
+        return isinstance(last, Matmul) and last.x == op.x and len(stage) < DECLARED["kMostProjections"]
     return isinstance(op, Norm) and isinstance(last, Add) and op.x == last.out and op.size == op.x.width

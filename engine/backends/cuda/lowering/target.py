@@ -1,23 +1,27 @@
 """One pass through a card's ops: their operands, as the kernels' structs have them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from gguf import GGML_QUANT_SIZES
 
 from engine.backends.cuda.device import Traits
-from engine.backends.cuda.lowering.launches import Fields
-from engine.backends.cuda.lowering.memory import Memory
-from engine.backends.cuda.lowering.scratch import FEW_ROWS, GROUP, Pieces, carve
-from engine.backends.cuda.lowering.step import HEADER_WORDS, Shape
+from engine.backends.cuda.lowering.launches import Fields, Work
+from engine.backends.cuda.memory import CardMemory
 from engine.graph.ops import Buffer
+from engine.graph.table import OpTable
 from engine.graph.weights import Linear, Weight
+from engine.layout.constants import GROUP
+from engine.layout.cuda_scratch import FEW_ROWS, Pieces, carve
+from engine.layout.step import HEADER_WORDS, Shape
 
 TENSOR_CORES = (7, 5)  # the first cards with the mma instructions that the kernels use
+LOWERINGS = OpTable[Work | Iterable[Work]]()  # given a Target and an op; the modules beside this one enter them
 
 
 @dataclass
 class Target:
-    memory: Memory
+    memory: CardMemory
     traits: Traits
     shape: Shape
     quantised: Buffer | None = None  # the buffer whose int8 form is at the start of the scratch

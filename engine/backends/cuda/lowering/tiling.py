@@ -3,14 +3,14 @@
 from dataclasses import dataclass, replace
 
 from engine.backends.cuda.lowering.launches import WARP, blocks
-from engine.backends.cuda.lowering.scratch import FEW_ROWS
-from engine.backends.cuda.lowering.step import PAGE_TOKENS
 from engine.backends.cuda.lowering.target import Target
-from engine.graph.ops import Attention, LatentAttention
+from engine.graph.ops import PagedAttention
+from engine.layout.constants import DECLARED, PAGE_TOKENS
+from engine.layout.cuda_scratch import FEW_ROWS
 from engine.settings import CacheType
 from engine.units import round_up
 
-KEYS = 2 * PAGE_TOKENS  # at a time
+KEYS = DECLARED["kKeyPages"] * PAGE_TOKENS
 WARP_QUERIES = 16
 
 
@@ -60,13 +60,9 @@ class Tiling:
         return rows * blocks(self.sharing, queries) if rows <= FEW_ROWS else blocks(rows * self.sharing, queries)
 
 
-def tiling_for(target: Target, op: Attention | LatentAttention) -> Tiling:
+def tiling_for(target: Target, op: PagedAttention) -> Tiling:
     """With many queries for each cached head, a block takes as many as keep a thread's sums in about 64 registers."""
-    if isinstance(op, LatentAttention):
-        size, sharing = op.latent.width, op.heads
-    else:
-        size, sharing = op.cache.value_size, op.q.width // op.k.width
-    cache_type = target.memory.cache_type
+    size, sharing, cache_type = op.value_size, op.heads // op.cache.heads, target.memory.cache_type
     halves = target.has_tensor_cores and cache_type != "f32"
     if target.shape.rows(op.out) <= FEW_ROWS and sharing <= WARP_QUERIES:
         warps = 1, 4
@@ -74,5 +70,5 @@ def tiling_for(target: Target, op: Attention | LatentAttention) -> Tiling:
         warps = 2 if halves else 1, 4
     else:
         warps = (4, 1 if size <= 160 else 2) if halves else (2, 2)
-    tiling = Tiling(halves, cache_type, op.cache.key_size, size, isinstance(op, LatentAttention), sharing, *warps)
+    tiling = Tiling(halves, cache_type, op.cache.key_size, size, not op.cache.value_size, sharing, *warps)
     return replace(tiling, resident=tiling.shared_bytes <= target.traits.shared_bytes)

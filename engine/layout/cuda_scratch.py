@@ -1,52 +1,47 @@
-"""The kernels' working memory. Each way of running an op names its pieces here, for the planner and the launches."""
+"""The GPU kernels' working memory. Each op names its pieces here, for the planner and the launches."""
 
+from engine.graph import ops
 from engine.graph.graph import Graph
-from engine.graph.ops import Attention, Experts, FeedForward, LatentAttention, Matmul, Op
+from engine.graph.ops import Experts, FeedForward
+from engine.graph.table import OpTable
 from engine.graph.weights import Weight
+from engine.layout.constants import DECLARED, GROUP
 from engine.units import MIB, round_up
 
-GROUP = 32
-ALIGNMENT = 256
+ALIGNMENT = 256  # of each piece of a card's arena, and of its scratch
 FEW_ROWS = 32  # up to here, products read the stored blocks directly, and small ops are fused
 DENSE_ROWS, LATENT_ROWS = 1024, 128  # at a time, so that a long chunk needs no more scratch
 TILE_BYTES = 32 * MIB  # of a matrix, as halves
-MOST_SPLITS, PARTIAL_BYTES = 128, 16 * MIB
-TILE_ROWS = 128  # of a stacked matrix, in one block
+MOST_SPLITS, STACKED_ROWS = DECLARED["kMostSplits"], DECLARED["kStackedRows"]
+PARTIAL_BYTES = 16 * MIB
 RESULT_BYTES = 32 * MIB  # of experts' outputs, which are worth this much to make in one launch
 
 # Sizes by name, in order. The first is "quantised" wherever there is one: a buffer's int8 form is kept from one op to
 # the next at the start of the scratch.
 Pieces = dict[str, int]
+PIECES = OpTable[Pieces]()  # of an op, for a number of rows
 
 
 def scratch_bytes(graph: Graph, max_tokens: int, max_outputs: int) -> int:
     return max(op_bytes(op, max_outputs if op.out.per_output else max_tokens) for op in graph.ops)
 
 
-def op_bytes(op: Op, rows: int) -> int:
-    """For any number of rows up to this."""
-    few = min(rows, FEW_ROWS)
-    ways = [{"quantised": quantised_bytes(few, op.out.width)}]
-    if isinstance(op, Matmul):
-        ways.append({"quantised": quantised_bytes(few, op.x.width)})
-        if rows > few:
-            ways.append(gemm_pieces(rows, op.linear.matrix))
-    elif isinstance(op, FeedForward):
-        ways.append(few_feed_forward_pieces(op, few))
-        if isinstance(op, Experts):
-            ways.append(sorted_experts_pieces(op, rows))
-        elif rows > few:
-            ways.append(feed_forward_pieces(op, rows))
-    elif isinstance(op, Attention | LatentAttention):
-        ways += attention_pieces(op, few), attention_pieces(op, rows)
-    return max(sum(round_up(size, ALIGNMENT) for size in pieces.values()) for pieces in ways)
+def op_bytes(op: ops.Op, rows: int) -> int:
+    """For any number of rows up to this. Any op may leave the int8 form of a few rows of its result."""
+    few, pieces = min(rows, FEW_ROWS), PIECES[type(op)]
+    ways = {"quantised": quantised_bytes(few, op.out.width)}, pieces(op, few), pieces(op, rows)
+    return max(map(_total, ways))
+
+
+def aligned(nbytes: int) -> int:
+    return round_up(nbytes, ALIGNMENT)
 
 
 def carve(address: int, pieces: Pieces) -> dict[str, int]:
     addresses = {}
     for name, size in pieces.items():
         addresses[name] = address
-        address += round_up(size, ALIGNMENT)
+        address += aligned(size)
     return addresses
 
 
@@ -72,6 +67,11 @@ def gemm_pieces(rows: int, *matrices: Weight) -> Pieces:
     }
 
 
+@PIECES.register
+def matmul_pieces(op: ops.Matmul, rows: int) -> Pieces:
+    return gemm_pieces(rows, op.linear.matrix) if rows > FEW_ROWS else {"quantised": quantised_bytes(rows, op.x.width)}
+
+
 def few_feed_forward_pieces(op: FeedForward, rows: int) -> Pieces:
     pairs = rows * (op.active if isinstance(op, Experts) else 1)
     return {
@@ -81,17 +81,27 @@ def few_feed_forward_pieces(op: FeedForward, rows: int) -> Pieces:
     }
 
 
+@PIECES.register
 def feed_forward_pieces(op: FeedForward, rows: int) -> Pieces:
+    if rows <= FEW_ROWS:
+        return few_feed_forward_pieces(op, rows)
     rows = min(rows, DENSE_ROWS)
     inner = 4 * rows * op.up.width
     return {"gate": inner, "up": inner, **gemm_pieces(rows, op.gate.matrix, op.down.matrix)}
+
+
+@PIECES.register
+def experts_pieces(op: Experts, rows: int) -> Pieces:
+    """A few rows may be sorted or not, so this is the larger."""
+    ways = [sorted_experts_pieces(op, rows), few_feed_forward_pieces(op, min(rows, FEW_ROWS))]
+    return max(ways, key=_total)
 
 
 def sorted_experts_pieces(op: Experts, rows: int) -> Pieces:
     """The gated values are in `inner`, or go on to `spare` as halves. The other then takes the experts' outputs, as
     many columns at a time as fit."""
     pairs = rows * op.active
-    least, whole = 4 * pairs * min(op.out.width, TILE_ROWS), 4 * pairs * op.out.width
+    least, whole = 4 * pairs * min(op.out.width, STACKED_ROWS), 4 * pairs * op.out.width
     return {
         "pairs": 4 * pairs,
         "places": 4 * pairs,
@@ -104,18 +114,34 @@ def sorted_experts_pieces(op: Experts, rows: int) -> Pieces:
     }
 
 
-def attention_pieces(op: Attention | LatentAttention, rows: int) -> Pieces:
-    few = rows if rows <= FEW_ROWS else 0
-    pieces = {"quantised": quantised_bytes(few, op.out.width), "q": 4 * few * op.q.width}
-    if isinstance(op, Attention):
-        queries, size = rows * op.q.width // op.cache.key_size, op.cache.value_size
-    else:
-        queries, size = min(rows, LATENT_ROWS) * op.heads, op.latent.width
-        pieces |= {
-            "absorbed": 4 * queries * size,
-            "mixed": 4 * queries * size,
-            "scales": 4 * queries,
-            "halves": halves_bytes(queries, max(size, op.q.width // op.heads)),  # or their smaller quantised form
-        }
+@PIECES.register
+def attention_pieces(op: ops.Attention, rows: int) -> Pieces:
+    return _attending(op, rows, rows * op.heads, {})
+
+
+@PIECES.register
+def latent_pieces(op: ops.LatentAttention, rows: int) -> Pieces:
+    queries, size = min(rows, LATENT_ROWS) * op.heads, op.value_size
+    absorbing = {
+        "absorbed": 4 * queries * size,
+        "mixed": 4 * queries * size,
+        "scales": 4 * queries,
+        "halves": halves_bytes(queries, max(size, op.q.width // op.heads)),  # or their smaller quantised form
+    }
+    return _attending(op, rows, queries, absorbing)
+
+
+@PIECES.register
+def no_pieces(op: ops.RowWise | ops.Convolution | ops.DeltaRule, rows: int) -> Pieces:
+    return {}
+
+
+def _attending(op: ops.PagedAttention, rows: int, queries: int, more: Pieces) -> Pieces:
+    few, size = rows if rows <= FEW_ROWS else 0, op.value_size
     partials = min(queries * MOST_SPLITS, PARTIAL_BYTES // (4 * size))
-    return pieces | {"totals": 8 * partials, "partials": 4 * size * partials}
+    fused = {"quantised": quantised_bytes(few, op.out.width), "q": 4 * few * op.q.width}
+    return fused | more | {"totals": 8 * partials, "partials": 4 * size * partials}
+
+
+def _total(pieces: Pieces) -> int:
+    return sum(map(aligned, pieces.values()))

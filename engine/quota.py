@@ -4,7 +4,7 @@ import threading
 from collections import Counter
 
 
-class Places:
+class TenantQuota:
     """A tenant may take more only while it holds fewer than are free, as ports do in a switch's shared buffer.
 
     So a lone tenant gets `limit`, and one that comes to a flood still gets half as many. Any thread may use this.

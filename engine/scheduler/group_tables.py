@@ -9,7 +9,7 @@ Take = Callable[[PagePool, int], list[int]]  # takes pages from a pool, making r
 NOT_KEPT = -1
 
 
-class Tail(Protocol):
+class GroupTable(Protocol):
     """A position here is a count of tokens: the place after that many."""
 
     pool: PagePool
@@ -33,7 +33,7 @@ class Tail(Protocol):
         ...
 
 
-class Window:
+class WindowTable:
     def __init__(self, pool: PagePool, window: int, page_tokens: int) -> None:
         self.pool, self._window, self._page_tokens = pool, window, page_tokens
         self._table: list[int] = []
@@ -64,7 +64,7 @@ class Window:
         return max(0, position - self._window + 1) // self._page_tokens
 
 
-class State:
+class SlotTable:
     """A step reads one slot and may write others, so neither a checkpoint nor a rejected draft costs a copy."""
 
     def __init__(self, pool: PagePool) -> None:

@@ -1,36 +1,22 @@
 """The pieces of a card's arena. The planner adds them up, and the cuda backend takes them."""
 
 import math
-from collections.abc import Collection, Sequence
 
-from engine.backends.cuda.device import ALIGNMENT
-from engine.backends.cuda.lowering.memory import matrices
-from engine.backends.cuda.lowering.scratch import scratch_bytes
-from engine.backends.cuda.lowering.step import step_bytes
 from engine.graph.graph import Graph
 from engine.graph.ops import Experts, Op
 from engine.graph.weights import Weight
-from engine.planner.plan import HOST
-from engine.planner.sizing import Sizing
-from engine.units import MIB, round_up
+from engine.layout.cuda_scratch import aligned, scratch_bytes
+from engine.layout.sizing import Sizing
+from engine.layout.step import step_bytes
+from engine.units import MIB
 
 WORKSPACE_BYTES = 32 * MIB  # what cuBLAS asks for on its most demanding cards
 STREAMED_BYTES = 64 * MIB  # at a time: enough that launches and copies cost little beside the transfer
 
 
-def aligned(nbytes: int) -> int:
-    return round_up(nbytes, ALIGNMENT)
-
-
-def serving_card(index: int, devices: Sequence[str], barred: Collection[int]) -> str | None:
-    """Where these experts are the host's and a card routes to them, that card. It may cache and stream them."""
-    return devices[index - 1] if devices[index] == HOST != devices[index - 1] and index not in barred else None
-
-
 def widened(op: Op) -> list[Weight]:
     """The small weights, which a card holds as float32."""
-    stored = matrices(op)
-    return [weight for weight in op.weights if weight not in stored]
+    return [weight for weight in op.weights if weight not in op.matrices]
 
 
 def served_pieces(op: Op) -> dict[str, int]:
@@ -40,7 +26,7 @@ def served_pieces(op: Op) -> dict[str, int]:
 
 
 def held_pieces(op: Op) -> dict[str, int]:
-    return served_pieces(op) | {each.tensor.name: aligned(each.tensor.nbytes) for each in matrices(op)}
+    return served_pieces(op) | {each.tensor.name: aligned(each.tensor.nbytes) for each in op.matrices}
 
 
 def table_bytes(op: Experts) -> int:
@@ -68,7 +54,7 @@ def working_bytes(graph: Graph, sizing: Sizing) -> list[int]:
     routed, tokens = _routed(graph), sizing.chunk_size
     sizes = (
         scratch_bytes(graph, tokens, sizing.max_outputs),
-        step_bytes(graph, tokens, sizing.max_outputs, sizing.max_batch, sizing.context),
+        step_bytes(sizing),
         4 * tokens * max((op.routing.width for op in routed), default=0),
         4 * tokens * max((op.out.width for op in routed), default=0),
     )

@@ -1,0 +1,72 @@
+"""The working memory of the CPU kernels. The native ops take it piece by piece, and check that it is enough."""
+
+from typing import NamedTuple
+
+from engine.graph import ops
+from engine.graph.graph import Graph
+from engine.graph.table import OpTable
+from engine.layout.constants import DECLARED, PAGE_TOKENS
+from engine.modelfile.weight_types import FLOAT_TYPES
+from engine.units import MIB
+
+
+class Scratch(NamedTuple):
+    shared: int  # bytes that all threads read during the op
+    own: int  # each thread's: a tile of weights and its products, or a block of queries and a part of the cache
+
+
+SCRATCH = OpTable[Scratch]()  # of an op, for a number of rows and of threads
+
+
+def scratch_bytes(graph: Graph, max_tokens: int, max_outputs: int, threads: int) -> Scratch:
+    needs = (SCRATCH[type(op)](op, max_outputs if op.out.per_output else max_tokens, threads) for op in graph.ops)
+    return Scratch(*(MIB + max(sizes) for sizes in zip(*needs, strict=True)))
+
+
+@SCRATCH.register
+def _row_wise(op: ops.RowWise | ops.Convolution, rows: int, threads: int) -> Scratch:
+    return Scratch(0, _two_rows(op))
+
+
+@SCRATCH.register
+def _matmul(op: ops.Matmul, rows: int, threads: int) -> Scratch:
+    return Scratch(rows * (_quantised_row(op.x.width) + 16), _two_rows(op))
+
+
+@SCRATCH.register
+def _feed_forward(op: ops.FeedForward | ops.Experts, rows: int, threads: int) -> Scratch:
+    pairs, down = rows * (op.active if isinstance(op, ops.Experts) else 1), op.down.matrix
+    inner = 4 * down.shape[-1] if down.type in FLOAT_TYPES else _quantised_row(down.shape[-1])
+    return Scratch(rows * _quantised_row(op.x.width) + pairs * (inner + 32), _two_rows(op))
+
+
+@SCRATCH.register
+def _attention(op: ops.Attention, rows: int, threads: int) -> Scratch:
+    return Scratch(_partial_results(op, threads), 1024 * (op.cache.key_size + op.value_size))
+
+
+@SCRATCH.register
+def _latent_attention(op: ops.LatentAttention, rows: int, threads: int) -> Scratch:
+    absorbed = 4 * min(rows, DECLARED["kAbsorbedTokens"]) * op.heads * (op.cache.key_size + op.value_size)
+    head, tile = (op.q.width + op.out.width) // op.heads, DECLARED["kExpandedPages"] * PAGE_TOKENS
+    own = (1024 + 4 * tile) * (head + op.cache.key_size) + 4 * op.key.shape[1] * op.key.shape[2]
+    return Scratch(absorbed + _partial_results(op, threads), own)
+
+
+@SCRATCH.register
+def _delta_rule(op: ops.DeltaRule, rows: int, threads: int) -> Scratch:
+    return Scratch(0, 8 * DECLARED["kDeltaTokens"] * op.state.shape[1])
+
+
+def _two_rows(op: ops.Op) -> int:
+    """Of its widest weight, as float32."""
+    return 8 * max((weight.shape[-1] for weight in op.weights), default=0)
+
+
+def _partial_results(op: ops.PagedAttention, threads: int) -> int:
+    """Where the context is split between threads."""
+    return 4 * threads * DECLARED["kAttendQueries"] * 4 * (op.value_size + 2)
+
+
+def _quantised_row(width: int) -> int:
+    return -(-width // DECLARED["kSpan"]) * DECLARED["kSizeOfSpan"]
