@@ -22,7 +22,8 @@ from engine.modelfile.model import open_model
 from engine.planner.machine import Cpu, Machine, Node, Profile
 from engine.planner.planner import plan_model
 from engine.server.http.app import create_app
-from engine.server.http.listen import bind_port, http_server
+from engine.server.http.listen import bind_port
+from engine.server.http.server import http_server
 from engine.server.loading import load_model
 from engine.server.service import Service
 from engine.settings import Settings
@@ -59,7 +60,7 @@ def served(model: Path, template: Path) -> Iterator[tuple[Service, int]]:
     plan = plan_model(build_graph(open_model(model)), machine, Profile("portable", ("portable",)), settings)
     service = Service("model", plan, lambda progress: load_model(model, plan, settings, progress))
     listener = bind_port("127.0.0.1", 0)
-    with http_server(create_app(service), listener, plan.max_batch), service:
+    with http_server(create_app(service), listener), service:
         service.wait_until_ready()
         yield service, listener.getsockname()[1]
 

@@ -21,11 +21,11 @@ from engine.server.generation.choice import Choice
 from engine.server.generation.prompts import Prepared, prepare
 from engine.server.generation.query import Query
 from engine.server.http.limits import MAX_HEADERS, MAX_JSON_PARTS
+from engine.server.loading import Loaded
 from engine.server.protocols.chat_request import ChatBody
 from engine.server.protocols.fields import MAX_MESSAGES, MAX_STOPS, MAX_TOOLS
 from engine.server.protocols.messages_request import MessagesBody
 from engine.server.protocols.responses_request import ResponsesBody
-from engine.server.service import Loaded
 from engine.server.spec import MAX_BODY_BYTES
 from engine.settings import MAX_YAML_CHARS
 from engine.text.grammar import MAX_GRAMMAR_CHARS

@@ -14,8 +14,8 @@ from flask import Flask, request
 from pydantic import ValidationError
 
 from engine.errors import MoeboxError
-from engine.server.http.app import create_app
-from engine.server.http.listen import bind_path, serving
+from engine.server.http.app import create_app, serving
+from engine.server.http.listen import bind_path
 from engine.server.loading import load_model
 from engine.server.service import Service
 from engine.server.sharing import tenants

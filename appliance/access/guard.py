@@ -14,8 +14,9 @@ from appliance.access.throttle import Throttle
 from appliance.errors import Forbidden, Unauthorized
 from appliance.services import Services
 from appliance.services.keys import ADMIN, Caller, Scope
-from engine.server.http.keys import presented_key
-from engine.server.http.limits import body_too_large
+from engine.server.http.access import presented_key
+from engine.server.http.client import current_client
+from engine.server.http.limits import read_body
 
 SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 MAX_LOGIN_BYTES = 1 << 14  # anyone may send this form, so it must cost nothing to read
@@ -94,7 +95,7 @@ def _check_request() -> AnyResponse | None:
     if _is_api() and sites.is_preflight():
         return sites.answer_preflight(settings)
     is_login = guard.login is not None and request.endpoint == guard.login
-    if not is_login and (key := presented_key(request.headers)) is not None:
+    if not is_login and (key := presented_key()) is not None:
         # A page that has rebound its name holds no key, so a program with one may use any name for this machine.
         sites.check_cors(settings)
         g.caller = owner = _check_key(guard, key)
@@ -106,7 +107,8 @@ def _check_request() -> AnyResponse | None:
     if request.method not in SAFE_METHODS:
         sites.check_origin(settings)
         if is_login:
-            _read_login()
+            with current_client().droppable():
+                read_body(MAX_LOGIN_BYTES)
         else:
             check_csrf()
     g.caller = ADMIN if logged_in() else None
@@ -124,12 +126,6 @@ def _watch_stream(response: Response) -> Response:
     if response.is_streamed and response.content_length is None and "has_access" in g:
         end_with_access(response, g.has_access)
     return response
-
-
-def _read_login() -> None:
-    request.max_content_length = MAX_LOGIN_BYTES + 1  # a chunked body is cut here
-    if (request.content_length or 0) > MAX_LOGIN_BYTES or len(request.get_data()) > MAX_LOGIN_BYTES:
-        raise body_too_large(MAX_LOGIN_BYTES)
 
 
 def _check_key(guard: _Guard, key: str) -> Caller:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import queue
 import signal
 import sys
 from collections.abc import Iterator
@@ -22,10 +23,14 @@ from appliance.services import Services
 from appliance.store import Store
 from appliance.store_file import require_known, reserve_journal
 from appliance.web.app import create_app
-from appliance.web.server import listen, local_url, serve
+from appliance.web.problems import problem_for_any_route
 from appliance.workers.choice import choose_runtime
-from appliance.workers.patience import Patience
 from appliance.workers.stopping import stop_survivors
+from appliance.workers.timeouts import Timeouts
+from engine.server.http.listen import bind_port, local_url
+from engine.server.http.server import http_server
+
+IDLE_CLIENT_SECONDS = 30  # between two requests
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +43,7 @@ def run_daemon(host: str | None, port: int | None, runtime: RuntimeChoice | None
     give_back_large_blocks()
     home = Home.from_environment()
     require_known(home.store_file)  # before anything in the folder is touched
-    with home.claim(), listen(host, port) as listener, contextlib.closing(Store(home.store_file)) as store:
+    with home.claim(), bind_port(host, port) as listener, contextlib.closing(Store(home.store_file)) as store:
         _log_to_stderr()
         session_secret = keep_key(home.session_file)
         reserve_journal(home.store_file)
@@ -64,13 +69,24 @@ def run_daemon(host: str | None, port: int | None, runtime: RuntimeChoice | None
         with contextlib.closing(Services(home, store, workers, launch, declared)) as services:
             app = create_app(services, session_secret)
             webui.register(app, services)
-            ended_by = serve(app, listener, announce)
+            signals = _catch_signals()
+            with http_server(app, listener, problem_for_any_route, keepalive=IDLE_CLIENT_SECONDS, graceful_timeout=0):
+                announce()
+                ended_by = signals.get()
         if ended_by == signal.SIGINT:  # any other signal may be the first half of a restart
             try:
-                stop_survivors(workers, Patience().shutdown)
+                stop_survivors(workers, Timeouts().shutdown)
             except Outage as outage:
                 log.warning("workers may still be running, as %s: `moebox down` stops them later", outage.cause)
-    os._exit(0)  # a normal exit would wait for the threads that hold open streams
+    os._exit(0)  # threads may still hold open streams
+
+
+def _catch_signals() -> queue.SimpleQueue[int]:
+    caught: queue.SimpleQueue[int] = queue.SimpleQueue()
+    for kind in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if kind != signal.SIGHUP or signal.getsignal(kind) != signal.SIG_IGN:  # as it is under nohup
+            signal.signal(kind, lambda number, _: caught.put(number))
+    return caught
 
 
 def _publish_address(home: Home, url: str) -> None:

@@ -11,13 +11,13 @@ import typer
 
 from appliance.cli.local import plan_here, resolve_model
 from appliance.home import key_from_environment
-from appliance.workers.patience import Patience
 from appliance.workers.stalls import has_moved, longest_step
+from appliance.workers.timeouts import Timeouts
 from engine.errors import MoeboxError
 from engine.modelfile.shards import model_name
 from engine.server.http.access import is_loopback, require_key, require_local
-from engine.server.http.app import create_app
-from engine.server.http.listen import bind_port, serving
+from engine.server.http.app import create_app, serving
+from engine.server.http.listen import bind_port
 from engine.server.loading import load_model
 from engine.server.service import Service
 from engine.settings import Settings
@@ -48,16 +48,16 @@ def serve_until_ended(model: str, settings: Settings, host: str, port: int, name
         raise typer.Exit(1)  # a signal leaves this block earlier, and is no failure
 
 
-def wait_for_stall(service: Service, patience: Patience) -> MoeboxError:
+def wait_for_stall(service: Service, timeouts: Timeouts) -> MoeboxError:
     """Counts its own looks and not the clock, which runs on while a shell has the process stopped."""
     last, still = None, 0.0
     while True:
-        time.sleep(patience.report)
+        time.sleep(timeouts.report)
         report = service.status.model_copy(update={"activity": service.activity()})
-        last, still = report, 0 if has_moved(report, last) else still + patience.report
-        if report.state == "loading" and still > patience.stall:
-            return MoeboxError(f"loading stood still for {patience.stall:g} s", "check the disk that holds the model")
-        if report.state == "ready" and still > longest_step(service.plan, patience):
+        last, still = report, 0 if has_moved(report, last) else still + timeouts.report
+        if report.state == "loading" and still > timeouts.stall:
+            return MoeboxError(f"loading stood still for {timeouts.stall:g} s", "check the disk that holds the model")
+        if report.state == "ready" and still > longest_step(service.plan, timeouts):
             return MoeboxError(
                 f"a step of the model did not end in {still:.0f} s",
                 "check that the machine is not swapping, and that `dmesg` shows no GPU or disk errors",
@@ -66,5 +66,5 @@ def wait_for_stall(service: Service, patience: Patience) -> MoeboxError:
 
 def _exit_on_stall(service: Service) -> None:
     """Nothing can free the engine's thread, but whatever started this process can start another."""
-    log.error("%s", wait_for_stall(service, Patience()))
+    log.error("%s", wait_for_stall(service, Timeouts()))
     os._exit(1)

@@ -4,7 +4,6 @@ import contextlib
 import json
 import math
 import secrets
-import socket
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -21,16 +20,17 @@ from appliance.errors import Conflict, NotFound, Unavailable
 from appliance.services import Services
 from appliance.services.keys import ADMIN
 from appliance.services.offers import Offer
-from appliance.web.streams import UNBUFFERED, client_socket, has_left
+from appliance.web.streams import UNBUFFERED
 from appliance.workers.call import BROKEN, WorkerCall
 from appliance.workers.queries import ask_usage
-from engine.places import Places
-from engine.server.errors import ApiError, error_event
+from engine.errors import MoeboxError
+from engine.server.errors import ApiError, client_left, error_event
 from engine.server.http import usage
-from engine.server.http.keys import presented_key
+from engine.server.http.access import presented_key
+from engine.server.http.client import Client, current_client
 from engine.server.http.limits import read_object
 from engine.server.sharing import tenants
-from engine.server.sharing.lanes import Lanes
+from engine.server.sharing.admission import RequestLimit, TenantLocks
 from engine.server.spec import POSTED_TO
 
 MAX_RELAYS = 384  # of one key, for all models together; each holds a thread
@@ -43,27 +43,26 @@ KEEP_ALIVE_SECONDS = 5
 KEEP_ALIVE = b": loading\n\n"
 LATE_HEADERS = {"Content-Type": f"{EVENT_STREAM}; charset=utf-8"} | UNBUFFERED
 
-Charge = Callable[[str | None], None]  # takes the token counts that a worker has reported, if it has
-
 
 @dataclass(frozen=True)
-class Trip:
+class Relay:
     """One request, on its way to a worker."""
 
     name: str
     path: str
     body: bytes
     tenant: bytes
-    client: socket.socket | None
-    seat: Callable[[], str | None]  # gives the worker's socket, once there is one
+    client: Client
+    address: Callable[[], str | None]  # gives the worker's socket, once there is one
     count: Callable[[], None]  # notes that it has reached one
-    charge: Charge
+    charge: Callable[[str | None], None]  # takes the token counts that a worker has reported, if it has
 
 
 def gateway(services: Services, secret: str) -> Blueprint:
     routes = Blueprint("gateway", __name__, url_prefix="/v1")
     started = int(time.time())
-    places, lanes = Places(MAX_RELAYS), Lanes()
+    full = MoeboxError("this key has filled its share of the daemon's requests", "try again in a moment")
+    limit, parsing = RequestLimit(MAX_RELAYS, full), TenantLocks()
 
     def describe(offer: Offer) -> dict[str, object]:
         card = {"id": offer.name, "object": "model", "created": started, "owned_by": "moebox"}
@@ -80,29 +79,20 @@ def gateway(services: Services, secret: str) -> Blueprint:
             return describe(services.offers.get(name))
 
     @routes.post("/<path:route>")
-    def relay(route: str) -> Response:
-        owner, client = caller(), client_socket()
+    def forward(route: str) -> Response:
+        owner, client = caller(), current_client()
         # Only the admin has a session.
-        tenant = tenants.tenant_of(presented_key(request.headers) or services.keys.admin_key(), secret)
+        tenant = tenants.tenant_of(presented_key() or services.keys.admin_key(), secret)
 
         def charge(counts: str | None) -> None:
             if counts:
                 services.keys.record(owner, 0, *map(int, counts.split()))
 
-        def take_places(count: int) -> None:
-            if not places.take(tenant, count):
-                cause = "this key has filled its share of the daemon's requests"
-                raise ApiError(429, "queue_full", cause, "try again in a moment")
-            cleanup.callback(places.give_back, tenant, count)
-
         with contextlib.ExitStack() as cleanup:
-            take_places(1)  # first, since a body may be slow to come
-            body = request.get_data()
-            if len(body) >= tenants.BYTES_A_PLACE:
-                take_places(len(body) // tenants.BYTES_A_PLACE)
-            with lanes.of(tenant, lambda: bool(client and has_left(client))), _refusals():
+            body = limit.admit(tenant, cleanup)
+            with parsing.of(tenant, client.has_left), _refusals():
                 fields = _parse(body)
-                name, seat = cleanup.enter_context(services.models.visit(fields["model"], is_admins=owner == ADMIN))
+                name, address = cleanup.enter_context(services.models.request(fields["model"], is_admins=owner == ADMIN))
                 # No model is loaded, or unloaded, only to refuse it. One that is ready speaks for its own version.
                 if request.path not in POSTED_TO and services.models.get(name).state != "ready":
                     cause = f"there is no route {request.path:.80}"
@@ -112,8 +102,8 @@ def gateway(services: Services, secret: str) -> Blueprint:
                 is_stream = fields.get("stream") is True
                 del fields  # they can take a hundred times the body's bytes, and the reply may take minutes
             count = partial(services.keys.record, owner, requests=1)
-            trip = Trip(name, f"/v1/{quote(route)}", body, tenant, client, seat, count, charge)
-            response = _answer(trip, cleanup, is_stream=is_stream)
+            relay = Relay(name, f"/v1/{quote(route)}", body, tenant, client, address, count, charge)
+            response = _answer(relay, cleanup, is_stream=is_stream)
             if response.is_streamed:
                 response.call_on_close(cleanup.pop_all().close)
             return response
@@ -140,56 +130,56 @@ def _refusals() -> Iterator[None]:
         raise ApiError(400, "model_not_running", error.cause, error.remedy) from error
 
 
-def _answer(trip: Trip, cleanup: contextlib.ExitStack, *, is_stream: bool) -> Response:
+def _answer(relay: Relay, cleanup: contextlib.ExitStack, *, is_stream: bool) -> Response:
     """A whole reply waits in silence, since a byte of it would settle its status."""
-    if not (address := _wait_for_worker(trip, KEEP_ALIVE_SECONDS if is_stream else math.inf)):
-        return Response(_late_events(trip, cleanup.enter_context(contextlib.ExitStack())), 200, LATE_HEADERS)
-    reply, whole = _send(trip, address, cleanup)
+    if not (address := _wait_for_worker(relay, KEEP_ALIVE_SECONDS if is_stream else math.inf)):
+        return Response(_late_events(relay, cleanup.enter_context(contextlib.ExitStack())), 200, LATE_HEADERS)
+    reply, whole = _send(relay, address, cleanup)
     headers = {header: reply.headers[header] for header in RELAYED_HEADERS if header in reply.headers}
     if whole is not None:
         return Response(whole, reply.status, headers)
-    return Response(_events(trip.name, trip.path, reply, trip.charge), reply.status, headers | UNBUFFERED)
+    return Response(_events(relay, reply), reply.status, headers | UNBUFFERED)
 
 
-def _wait_for_worker(trip: Trip, seconds: float) -> str | None:
+def _wait_for_worker(relay: Relay, seconds: float) -> str | None:
     deadline = time.monotonic() + seconds
     with _refusals():
-        while not (address := trip.seat()) and time.monotonic() < deadline:
-            if trip.client and has_left(trip.client):
-                raise ApiError(499, "cancelled", "the client closed its connection", "keep it open while a model loads")
+        while not (address := relay.address()) and time.monotonic() < deadline:
+            if relay.client.has_left():
+                raise client_left()
             time.sleep(POLL_SECONDS)
     return address
 
 
-def _send(trip: Trip, address: str, cleanup: contextlib.ExitStack) -> tuple[HTTPResponse, bytes | None]:
+def _send(relay: Relay, address: str, cleanup: contextlib.ExitStack) -> tuple[HTTPResponse, bytes | None]:
     """The worker's reply, and its body unless it is a stream."""
-    call = cleanup.enter_context(contextlib.closing(WorkerCall(client=trip.client)))
+    call = cleanup.enter_context(contextlib.closing(WorkerCall(client=relay.client.connection)))
     ticket = secrets.token_hex(8)
     try:
-        call.send(address, "POST", f"{trip.path}?{usage.QUERY}={ticket}", trip.body, {tenants.HEADER: trip.tenant})
-        trip.count()
+        call.send(address, "POST", f"{relay.path}?{usage.QUERY}={ticket}", relay.body, {tenants.HEADER: relay.tenant})
+        relay.count()
         reply = cleanup.enter_context(call.response())
         if reply.headers.get_content_type() == EVENT_STREAM:
             return reply, None
-        trip.charge(reply.headers[usage.HEADER])
+        relay.charge(reply.headers[usage.HEADER])
         return reply, reply.read()
     except BROKEN as error:
-        trip.charge(ask_usage(address, ticket))  # before the call is closed, which cancels the reply
-        raise _worker_lost(trip.name) from error
+        relay.charge(ask_usage(address, ticket))  # before the call is closed, which cancels the reply
+        raise _worker_lost(relay.name) from error
 
 
-def _late_events(trip: Trip, cleanup: contextlib.ExitStack) -> Iterator[bytes]:
+def _late_events(relay: Relay, cleanup: contextlib.ExitStack) -> Iterator[bytes]:
     """A stream that begins before its model is ready, so that a refusal can only be its last event."""
     try:
         yield KEEP_ALIVE
-        while not (address := _wait_for_worker(trip, KEEP_ALIVE_SECONDS)):
+        while not (address := _wait_for_worker(relay, KEEP_ALIVE_SECONDS)):
             yield KEEP_ALIVE
-        reply, whole = _send(trip, address, cleanup)
+        reply, whole = _send(relay, address, cleanup)
         if whole is not None:
             raise _refusal_in(whole, reply.status)
-        yield from _events(trip.name, trip.path, reply, trip.charge)
+        yield from _events(relay, reply)
     except ApiError as error:
-        yield error_event(trip.path, error)
+        yield error_event(relay.path, error)
 
 
 def _refusal_in(body: bytes, status: int) -> ApiError:
@@ -201,7 +191,7 @@ def _refusal_in(body: bytes, status: int) -> ApiError:
         return ApiError(400, "invalid_value", "this route does not stream", "leave out `stream`", "stream")
 
 
-def _events(name: str, path: str, reply: HTTPResponse, charge: Charge) -> Iterator[bytes]:
+def _events(relay: Relay, reply: HTTPResponse) -> Iterator[bytes]:
     """Passes on whole events, so that an error never lands in the middle of one."""
     yield b""  # sends the headers
     pending = b""
@@ -209,10 +199,10 @@ def _events(name: str, path: str, reply: HTTPResponse, charge: Charge) -> Iterat
         while data := reply.read1(READ_BYTES):
             events, end, pending = (pending + data).rpartition(END_OF_EVENT)
             events, counts = usage.take_usage(events + end)
-            charge(counts)
+            relay.charge(counts)
             yield events
     except BROKEN:
-        yield error_event(path, _worker_lost(name))
+        yield error_event(relay.path, _worker_lost(relay.name))
 
 
 def _worker_lost(name: str) -> ApiError:

@@ -3,14 +3,14 @@
 from http import HTTPStatus
 
 from flask import Flask, Response, current_app, jsonify, request
-from gunicorn.http.errors import ParseException
-from werkzeug.exceptions import HTTPException, MethodNotAllowed, RequestEntityTooLarge
+from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
+from appliance.access.guard import SAFE_METHODS
 from appliance.errors import Throttled, status_of
 from appliance.views import Failure
 from engine.errors import MoeboxError
-from engine.server.errors import ApiError, error_body
-from engine.server.http.limits import body_too_large
+from engine.server.errors import ApiError, error_body, openai_error
+from engine.server.http.limits import body_too_large, read_body
 
 PROBLEM_TYPE = "application/problem+json"
 RETRY_SECONDS = 2
@@ -34,15 +34,16 @@ def answer_errors(app: Flask) -> None:
 
 
 def _read_chunks() -> None:
-    """Left alone, a chunked body would be cut at the limit in silence, and a broken one would look like a bug."""
-    if request.content_length is None and "Transfer-Encoding" in request.headers:
-        limit = current_app.config["MAX_CONTENT_LENGTH"]
-        request.max_content_length = limit + 1
-        try:
-            if len(request.get_data()) > limit:
-                raise RequestEntityTooLarge
-        except ParseException as error:
-            raise MoeboxError("the chunks of the request's body are broken", "check the client") from error
+    """Before Flask reads a form or JSON. Only the admin's body is awaited here: the gateway counts a key's first."""
+    is_admins = request.endpoint and request.method not in SAFE_METHODS and not request.path.startswith("/v1/")
+    if is_admins and "Transfer-Encoding" in request.headers:
+        read_body(current_app.config["MAX_CONTENT_LENGTH"])
+
+
+def problem_for_any_route(error: ApiError) -> tuple[str, dict[str, object]]:
+    """The SDKs read `error`."""
+    fields = Problem.at(error.status, error).model_dump()
+    return PROBLEM_TYPE, fields | openai_error(error.status, str(error), error.code)
 
 
 def _on_refusal(error: MoeboxError) -> Response:

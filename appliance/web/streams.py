@@ -1,42 +1,25 @@
-"""What a long response needs. gunicorn sees a client leave only when a write fails, so its socket is watched."""
+"""Responses that go on for as long as their client stays."""
 
-import select
-import socket
 import threading
 from collections.abc import Iterator
+from itertools import takewhile
 
-from flask import Response, request
+from flask import Response
 
 from engine.server.errors import ApiError
+from engine.server.http.client import current_client
 
 UNBUFFERED = {"X-Accel-Buffering": "no"}  # for nginx
-MAX_FOLLOWERS = 64  # each holds one of the threads that are kept for the console and /health
+MAX_FOLLOWERS = 64  # each holds a connection and a thread
 
 _places = threading.Semaphore(MAX_FOLLOWERS)
-
-
-def client_socket() -> socket.socket | None:
-    return request.environ.get("gunicorn.socket")
 
 
 def live(pieces: Iterator[str], mimetype: str) -> Response:
     """Sends each piece at once, until the client leaves. While it has nothing, `pieces` must go on yielding ""."""
     if not _places.acquire(blocking=False):
         raise ApiError(429, "queue_full", f"{MAX_FOLLOWERS} logs are already being followed", "close one of them")
-    client = client_socket()
-
-    def while_watched() -> Iterator[str]:
-        for piece in pieces:
-            if client and has_left(client):
-                return
-            yield piece
-
-    response = Response(while_watched(), mimetype=mimetype, headers=UNBUFFERED)
+    client = current_client()
+    response = Response(takewhile(lambda _: not client.has_left(), pieces), mimetype=mimetype, headers=UNBUFFERED)
     response.call_on_close(_places.release)
     return response
-
-
-def has_left(client: socket.socket) -> bool:
-    poll = select.poll()
-    poll.register(client, select.POLLRDHUP)
-    return bool(poll.poll(0))

@@ -17,6 +17,10 @@ class ApiError(MoeboxError):
         self.param = param  # the request's field that is at fault
 
 
+def client_left() -> ApiError:
+    return ApiError(499, "cancelled", "the client closed its connection", "keep it open until the reply ends")
+
+
 def openai_error(status: int, message: str, code: str | None, param: str | None = None) -> dict[str, object]:
     """The body of an error, in OpenAI's form."""
     kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}

@@ -7,27 +7,28 @@ import sys
 
 import pytest
 
-from engine.server.http import listen
-from tests.support.daemon import MOEBOX, running_daemon
+from engine.server.http import limits
+from engine.server.http.access import require_key
+from tests.support.daemon import MOEBOX, running_daemon, wait_for
 from tests.support.scripted import started
 
 LIMIT = 4
-OWN_SOCKETS = 2  # waitress counts its listener, and the pipe that wakes it
 BEGINNING, END = b"GET /health HTTP/1.1\r\n", b"Host: localhost\r\nConnection: close\r\n\r\n"
 ANSWER = b"HTTP/1.1 200"
 
 
 @pytest.fixture(params=["daemon", "serve"])
 def port_with(request, tmp_path, monkeypatch):
-    """Starts a server in which the named limit is lower."""
+    """Starts a server with other limits."""
 
-    def start(name, value):
+    def start(**changed):
         if request.param == "daemon":
-            code = f"from appliance.web import server; server.{name} = {value}; import appliance.__main__"
+            code = f"from engine.server.http import limits; vars(limits).update({changed}); import appliance.__main__"
             server = running_daemon(tmp_path, moebox=(sys.executable, "-c", code))
         else:
-            monkeypatch.setattr(listen, name, value + OWN_SOCKETS * (name == "MAX_CONNECTIONS"))
-            server = started()
+            for name, value in changed.items():
+                monkeypatch.setattr(limits, name, value)
+            server = started(guard=lambda app: require_key(app, "secret"))
         return stack.enter_context(server).http.base_url.port
 
     with contextlib.ExitStack() as stack:
@@ -46,7 +47,7 @@ def is_answered(client):
 
 
 def test_one_past_the_limit_waits_however_many_have_come_and_gone(port_with):
-    port = port_with("MAX_CONNECTIONS", LIMIT)
+    port = port_with(MAX_CONNECTIONS=LIMIT, SLOW_HEAD_SECONDS=600)
     with contextlib.ExitStack() as stack:
         held = [stack.enter_context(sending(port, BEGINNING)) for _ in range(LIMIT - 1)]
         assert all(is_answered(sending(port, BEGINNING + END)) for _ in range(2 * LIMIT))
@@ -59,9 +60,34 @@ def test_one_past_the_limit_waits_however_many_have_come_and_gone(port_with):
         assert all(map(is_answered, held))
 
 
+@pytest.mark.parametrize("port_with", [pytest.param("daemon", marks=pytest.mark.slow), "serve"], indirect=True)
+def test_unfinished_requests_make_way_for_a_whole_one(port_with):
+    port = port_with(MAX_CONNECTIONS=LIMIT, SLOW_HEAD_SECONDS=0.2)
+    posted = b"POST %s HTTP/1.1\r\nHost: localhost\r\nContent-Length: 999\r\n\r\nk"
+    for beginning in (b"", BEGINNING, BEGINNING + b"x-api-key: secret\r\n", posted % b"/login"):
+        with contextlib.ExitStack() as stack:
+            for _ in range(LIMIT):
+                stack.enter_context(sending(port, beginning))
+            assert is_answered(sending(port, BEGINNING + END))
+
+
+def test_a_request_that_is_being_answered_never_makes_way(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_CONNECTIONS", LIMIT)
+    monkeypatch.setattr(limits, "SLOW_HEAD_SECONDS", 0.2)
+    with started() as server, contextlib.ExitStack() as stack:
+        server.script.gate.clear()
+        oldest, port = stack.enter_context(server.send()), server.http.base_url.port
+        wait_for(lambda: server.script.steps)
+        for _ in range(LIMIT):
+            stack.enter_context(sending(port, BEGINNING))
+        assert is_answered(sending(port, BEGINNING + END))
+        server.script.gate.set()
+        assert is_answered(oldest)
+
+
 @pytest.mark.slow
 def test_a_client_that_falls_silent_in_mid_request_is_dropped(port_with):
-    port = port_with("SILENT_CLIENT_SECONDS", 4)
+    port = port_with(SILENT_CLIENT_SECONDS=4)
     with sending(port, BEGINNING) as silent:
         assert silent.recv(1) == b""
     assert is_answered(sending(port, BEGINNING + END))
@@ -72,10 +98,7 @@ def test_a_daemon_that_may_open_few_files_takes_fewer_connections_and_says_so(tm
     files = 256
     with running_daemon(tmp_path, moebox=("sh", "-c", f'ulimit -n {files} && exec "$@"', "sh", *MOEBOX)) as daemon:
         with contextlib.ExitStack() as stack:
-            clients = [stack.enter_context(sending(daemon.http.base_url.port, BEGINNING)) for _ in range(files)]
-            clients[-1].sendall(END)
-            assert not select.select(clients[-1:], [], [], 1)[0]
-            for client in clients[:-1]:
-                client.sendall(END)
-            assert all(map(is_answered, clients))
+            for _ in range(files):
+                stack.enter_context(sending(daemon.http.base_url.port, BEGINNING))
+            assert is_answered(sending(daemon.http.base_url.port, BEGINNING + END))
         assert f"may open only {files} files" in daemon.http.get("/api/v1/logs").text

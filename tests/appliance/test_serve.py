@@ -115,7 +115,7 @@ def test_a_port_in_use_is_reported_before_the_model_is_read(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         status, _, message = moebox("serve", tmp_path / "empty.gguf", "--port", port)
-    assert (status, message.count("\n"), f"port {port} on 127.0.0.1 is in use" in message) == (2, 1, True)
+    assert (status, message.count("\n"), f"port {port} is in use on 127.0.0.1" in message) == (2, 1, True)
 
 
 def test_a_piped_chat_keeps_the_conversation_and_reads_a_bom_and_crlf_as_clean_text(parrot):

@@ -32,7 +32,7 @@ models:
     settings: {{context: 512}}
 """
 PACKAGES = "/moebox/lib/python3*/site-packages"
-SERVER = "appliance/web/server.py"
+SERVER = "appliance/cli/daemon.py"
 RUNTIME = "appliance/workers/docker/runtime.py"
 ADOPTS_NOTHING = (RUNTIME, "ORDER_LABEL = 'another'")
 
@@ -107,7 +107,9 @@ def test_an_upgrade_keeps_keys_settings_and_the_loaded_model(installed):
 @pytest.mark.parametrize(
     ("edits", "words", "is_reloaded"),
     [
-        pytest.param([(SERVER, "serve = None")], "the daemon did not start", False, id="dies after its migration"),
+        pytest.param(
+            [(SERVER, "http_server = None")], "the daemon did not start", False, id="dies after its migration"
+        ),
         pytest.param(
             [(RUNTIME, "DockerRuntime.start = None"), ADOPTS_NOTHING],
             "smol was serving",
@@ -156,7 +158,7 @@ def kill_at(host, image, program, words):
 def test_an_upgrade_that_is_interrupted_is_undone(installed, number):
     store, before = installed.data / "moebox.db", standing(installed)
     version = store_version(store)
-    broken = "serve = lambda *_: signal.pause()" if number == signal.SIGTERM else "serve = None"
+    broken = "_catch_signals = signal.pause" if number == signal.SIGTERM else "http_server = None"
     done = cut_short(installed, next_build(installed, (SERVER, broken)), number, lambda: store_version(store) > version)
     if number == signal.SIGTERM:
         assert "this was interrupted. The earlier install is running again" in refused(done)
@@ -217,8 +219,8 @@ def test_a_killed_upgrade_whose_daemon_serves_is_finished_with_what_was_done_sin
     ("edits", "program", "words"),
     [
         pytest.param([], "mv", "store.new", id="with half a backup"),
-        pytest.param([(SERVER, "serve = None")], "cp", "--target-directory", id="with the store half put back"),
-        pytest.param([(SERVER, "serve = None")], "rm", "next/switching", id="at the end of undoing it"),
+        pytest.param([(SERVER, "http_server = None")], "cp", "--target-directory", id="with the store half put back"),
+        pytest.param([(SERVER, "http_server = None")], "rm", "next/switching", id="at the end of undoing it"),
     ],
 )
 def test_an_upgrade_that_is_killed_is_undone_by_the_next_install(installed, edits, program, words):

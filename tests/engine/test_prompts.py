@@ -8,7 +8,7 @@ import pytest
 from engine.errors import MoeboxError
 from engine.modelfile.model import open_model
 from engine.server.generation.prompts import prepare
-from engine.server.service import Loaded
+from engine.server.loading import Loaded
 from engine.text.dialect import Chat, Dialect, call_turn
 from engine.text.quoting import Quoting
 from engine.text.replies.format import Tool

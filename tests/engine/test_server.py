@@ -11,11 +11,10 @@ import pytest
 
 from engine.errors import MoeboxError
 from engine.scheduler.generator import MAX_WAITING
-from engine.server import service
+from engine.server import runner
 from engine.server.generation import choice, prompts, reply
 from engine.server.http import usage
 from engine.server.http.access import require_key, require_local
-from engine.server.http.heads import MAX_HEAD_BYTES
 from engine.server.spec import MAX_BODY_BYTES
 from tests.support.daemon import wait_for
 from tests.support.scripted import CHAT, COMPLETIONS, HELLO, NAN, error_of, saying, started
@@ -329,7 +328,7 @@ def test_a_full_queue_answers_429_while_health_still_answers():
 
 @pytest.mark.parametrize(("grace", "status"), [(60, 200), (0, 503)])
 def test_stopping_refuses_new_requests_and_gives_running_ones_some_time(monkeypatch, grace, status):
-    monkeypatch.setattr(service, "DRAIN_SECONDS", grace)
+    monkeypatch.setattr(runner, "DRAIN_SECONDS", grace)
     with started() as server, ThreadPoolExecutor() as pool:
         server.script.tokens = iter(server.spell("abc"))
         server.script.gate.clear()
@@ -393,13 +392,13 @@ def test_a_body_that_will_be_refused_is_not_kept(key, size, status):
 
 
 def test_a_body_in_chunks_is_read_with_a_key_and_cut_off_without():
-    body = [b'{"max_tokens": 1, "prompt": "Hi"', b" " * MAX_HEAD_BYTES, b"}"]
+    body = [b'{"max_tokens": 1, "prompt": "Hi"', b" " * (1 << 20), b"}"]
     with started(guard=lambda app: require_key(app, "secret")) as server:
         assert server.http.post(COMPLETIONS, content=iter(body), headers={"x-api-key": "secret"}).is_success
         error_of(server.http.post(COMPLETIONS, content=iter([b"{}"])), 401)
         with socket.create_connection(("127.0.0.1", server.http.base_url.port), timeout=60) as client:
             client.sendall(f"POST {CHAT} HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n".encode())
-            client.sendall(b"0" * (MAX_HEAD_BYTES + 1))
+            client.sendall(b"0" * (1 << 20))
             assert client.recv(1 << 16).startswith(b"HTTP/1.1 401")
 
 

@@ -11,7 +11,8 @@ import pytest
 
 from engine.scheduler.generator import MAX_WAITING
 from engine.server import service as service_module
-from engine.server.http.listen import bind_port, http_server
+from engine.server.http.listen import bind_port
+from engine.server.http.server import http_server
 from engine.server.loading import load_model
 from engine.server.service import Service
 from engine.server.sharing import tenants
@@ -64,7 +65,7 @@ def working(**settings):
     listener = bind_port("127.0.0.1", 0)
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     with (
-        http_server(worker_app(service), listener, plan.max_batch),
+        http_server(worker_app(service), listener),
         service,
         httpx.Client(base_url=url, trust_env=False, verify=False, timeout=60) as http,
         contextlib.ExitStack() as clients,

@@ -11,8 +11,10 @@ import numpy as np
 
 from engine.backends.reference.backend import ReferenceBackend
 from engine.server.http.app import create_app
-from engine.server.http.listen import bind_port, http_server
-from engine.server.service import Loaded, Service
+from engine.server.http.listen import bind_port
+from engine.server.http.server import http_server
+from engine.server.loading import Loaded
+from engine.server.service import Service
 from engine.settings import Settings
 from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer
@@ -100,7 +102,7 @@ def started(*, real=False, guard=None, load=None, **settings):
     listener = bind_port("127.0.0.1", 0)
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     with (
-        http_server(app, listener, plan.max_batch),
+        http_server(app, listener),
         tiny,
         httpx.Client(base_url=url, trust_env=False, verify=False, timeout=60) as http,
     ):

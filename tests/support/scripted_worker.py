@@ -14,7 +14,8 @@ import numpy as np
 
 from engine import worker
 from engine.modelfile.model import open_model
-from engine.server.service import Loaded, Service
+from engine.server.loading import Loaded
+from engine.server.service import Service
 from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer
 from tests.support.replies import HERMES

@@ -1,18 +1,21 @@
 """The Flask app of one model."""
 
 import logging
+import signal
+import socket
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from flask import Flask, Response, jsonify, request
 from werkzeug.exceptions import HTTPException
 
 from engine.server.errors import ApiError, error_body
-from engine.server.http.limits import body_too_large
+from engine.server.http.server import http_server
 from engine.server.protocols.routes import PROTOCOLS, routes
-from engine.server.service import REPORT, Service
-from engine.server.spec import MAX_BODY_BYTES
+from engine.server.runner import REPORT
+from engine.server.service import Service
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +30,6 @@ class _DiscreetFlask(Flask):
 def create_app(service: Service, identify: Callable[[], bytes] = bytes) -> Flask:
     """`identify` gives the tenant of the request at hand. By default there is only one."""
     app = _DiscreetFlask(__name__, static_folder=None)
-    app.config["MAX_CONTENT_LENGTH"] = MAX_BODY_BYTES
     app.register_blueprint(routes(service, identify))
     app.register_error_handler(ApiError, _refuse)
     app.register_error_handler(HTTPException, _refuse_http)
@@ -38,6 +40,16 @@ def create_app(service: Service, identify: Callable[[], bytes] = bytes) -> Flask
         return jsonify(status="ok")
 
     return app
+
+
+@contextmanager
+def serving(service: Service, app: Flask, listener: socket.socket) -> Iterator[None]:
+    """For a process's main thread: starts the service behind a socket. SIGTERM and SIGINT end the block quietly."""
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    with suppress(KeyboardInterrupt):
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        with http_server(app, listener), service:
+            yield
 
 
 def _refuse(error: ApiError) -> Response:
@@ -52,8 +64,6 @@ def _refuse(error: ApiError) -> Response:
 
 def _refuse_http(error: HTTPException) -> Response:
     status = error.code or 500
-    if status == 413:
-        return _refuse(body_too_large())
     cause = f"{request.method} {request.path:.80} got {status} {error.name}"
     remedy = REPORT if status >= 500 else f"use GET /v1/models, or POST to one of {', '.join(PROTOCOLS)}"
     response = _refuse(ApiError(status, error.name.lower().replace(" ", "_"), cause, remedy))

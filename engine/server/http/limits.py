@@ -4,6 +4,9 @@ import codecs
 import re
 from typing import Any
 
+from flask import request
+from gunicorn.http.errors import LimitRequestHeaders, LimitRequestLine, ParseException
+
 from engine.server.errors import ApiError
 from engine.server.spec import MAX_BODY_BYTES
 from engine.text.json_text import read_json
@@ -11,6 +14,8 @@ from engine.units import format_bytes
 
 MAX_LINE_BYTES = 8190  # of the request line, and of each header
 MAX_HEADERS = 100
+MAX_CONNECTIONS = 1000
+SLOW_HEAD_SECONDS = 2  # after which a request's head may lose its connection, if all are taken
 SILENT_CLIENT_SECONDS = 120  # in the middle of its request, or while a reply waits to be read
 MAX_JSON_PARTS = 500_000  # objects, lists and keys; each takes a hundred times its bytes in memory
 
@@ -21,18 +26,32 @@ _TOO_MANY_PARTS = re.compile(rb"(?:%s){%d}+" % (_PART, MAX_JSON_PARTS + 1), re.D
 _SURROGATES = re.compile(rb"\\(?:u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(u[dD][89a-fA-F][0-9a-fA-F]{2})|\\)")
 
 
-def address_too_long() -> ApiError:
-    return ApiError(414, "uri_too_long", f"the address is longer than {MAX_LINE_BYTES} bytes", "shorten it")
-
-
-def headers_too_large() -> ApiError:
-    cause = f"the request has over {MAX_HEADERS} headers, or one of over {MAX_LINE_BYTES} bytes"
-    return ApiError(431, "headers_too_large", cause, "send less; in a browser, clear this host's cookies")
+def unreadable(error: ParseException) -> ApiError:
+    """The parser's own words may quote a header, where a key may be."""
+    if isinstance(error, LimitRequestLine):
+        return ApiError(414, "uri_too_long", f"the address is longer than {MAX_LINE_BYTES} bytes", "shorten it")
+    if isinstance(error, LimitRequestHeaders):
+        cause = f"the request has over {MAX_HEADERS} headers, or one of over {MAX_LINE_BYTES} bytes"
+        return ApiError(431, "headers_too_large", cause, "send less; in a browser, clear this host's cookies")
+    cause = f"the request is not valid HTTP ({type(error).__name__})"
+    return ApiError(400, "invalid_http", cause, "check the client, and that the address begins with http://")
 
 
 def body_too_large(limit: int = MAX_BODY_BYTES) -> ApiError:
     cause = f"the request is larger than the limit of {format_bytes(limit)}"
     return ApiError(413, "request_too_large", cause, "send a shorter one")
+
+
+def read_body(limit: int = MAX_BODY_BYTES, *, cache: bool = True) -> bytes:
+    """Left to Flask, a chunked body would be cut at the limit in silence, and a broken one would look like a bug."""
+    request.max_content_length = limit + 1
+    try:
+        if (request.content_length or 0) > limit or len(body := request.get_data(cache=cache)) > limit:
+            raise body_too_large(limit)
+    except ParseException as error:
+        cause = "the chunks of the request's body are broken"
+        raise ApiError(400, "invalid_http", cause, "check the client") from error
+    return body
 
 
 def read_object(body: bytes) -> dict[str, Any]:

@@ -1,19 +1,19 @@
 """The routes under /v1."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any, TypeVar
 
 from flask import Blueprint, Response, abort, request
 
-from engine.places import Places
 from engine.scheduler.generator import MAX_WAITING
 from engine.scheduler.request import QueueFullError
 from engine.server.errors import ApiError
 from engine.server.generation.reply import Reply
 from engine.server.http import usage
-from engine.server.http.listen import client_disconnected
+from engine.server.http.client import current_client
+from engine.server.protocols.body import Body
 from engine.server.protocols.chat import ChatWriter
 from engine.server.protocols.completions import CompletionWriter
 from engine.server.protocols.messages import MessagesWriter
@@ -21,9 +21,7 @@ from engine.server.protocols.messages_request import CountBody
 from engine.server.protocols.responses import ResponsesWriter
 from engine.server.protocols.writer import Writer, encode
 from engine.server.service import Service
-from engine.server.sharing.lanes import Lanes
-from engine.server.sharing.tenants import BYTES_A_PLACE
-from engine.server.spec import MAX_BODY_BYTES
+from engine.server.sharing.admission import RequestLimit, TenantLocks
 from engine.text.replies.pieces import Json
 
 PROTOCOLS: dict[str, type[Writer[Any]]] = {
@@ -34,37 +32,30 @@ PROTOCOLS: dict[str, type[Writer[Any]]] = {
 }
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # the latter is for nginx
 
-Parsed = TypeVar("Parsed")
-
-
-class _Door:
-    """A request holds a thread from here to its last byte, whether it is being read, compiled or answered."""
-
-    def __init__(self, service: Service, identify: Callable[[], bytes]) -> None:
-        self._identify = identify
-        self._places, self._reading = Places(service.plan.max_batch + MAX_WAITING), Lanes()
-
-    @contextmanager
-    def admitted(self, parse: Callable[[bytes], Parsed]) -> Iterator[tuple[Parsed, Callable[[], bool], bytes]]:
-        """Gives the request's body, the check that its client has left, and its tenant."""
-        tenant, disconnected = self._identify(), client_disconnected(request.environ)
-        count = 1 + min(request.content_length or 0, MAX_BODY_BYTES) // BYTES_A_PLACE
-        if not self._places.take(tenant, count):
-            full = QueueFullError()
-            raise ApiError(429, "queue_full", full.cause, full.remedy)
-        try:
-            with self._reading.of(tenant, disconnected):
-                body = parse(request.get_data(cache=False))
-            yield body, disconnected, tenant
-        finally:
-            self._places.give_back(tenant, count)
+Parsed = TypeVar("Parsed", bound=Body)
 
 
 def routes(service: Service, identify: Callable[[], bytes]) -> Blueprint:
-    door = _Door(service, identify)
+    limit, parsing = RequestLimit(service.plan.max_batch + MAX_WAITING, QueueFullError()), TenantLocks()
     blueprint = Blueprint("protocols", __name__)
     card = {"id": service.name, "object": "model", "created": service.created, "owned_by": "moebox"}
     awaited: dict[str, Reply] = {}  # the whole replies that are under way, by ticket
+
+    def admit(kind: type[Parsed], cleanup: ExitStack) -> Parsed:
+        data = limit.admit(identify(), cleanup)
+        with parsing.of(identify(), current_client().has_left):
+            body = kind.parse(data)
+        _require_model(service, body.model)
+        return body
+
+    def answer(protocol: type[Writer[Any]]) -> Response:
+        with ExitStack() as cleanup:
+            body = admit(protocol.reads, cleanup)
+            reply = cleanup.enter_context(closing(service.ask(body.query(), current_client().has_left, identify())))
+            response = _response(reply, protocol(body, reply, service.name), awaited)
+            if response.is_streamed:
+                response.call_on_close(cleanup.pop_all().close)
+            return response
 
     @blueprint.get("/v1/models")
     def models() -> Json:
@@ -77,9 +68,9 @@ def routes(service: Service, identify: Callable[[], bytes]) -> Blueprint:
 
     @blueprint.post("/v1/messages/count_tokens")
     def count_tokens() -> Json:
-        with door.admitted(CountBody.parse) as (body, disconnected, tenant):
-            _require_model(service, body.model)
-            prepared = service.prepare(body.chat(), disconnected, tenant, body.cache_salt)
+        with ExitStack() as cleanup:
+            body = admit(CountBody, cleanup)
+            prepared = service.prepare(body.chat(), current_client().has_left, identify(), body.cache_salt)
             warnings = [*body.warnings(), *prepared.warnings]
             return {"input_tokens": len(prepared.tokens)} | ({"warnings": warnings} if warnings else {})
 
@@ -88,24 +79,13 @@ def routes(service: Service, identify: Callable[[], bytes]) -> Blueprint:
         return _counts((awaited.get(ticket) or abort(404)).generated())
 
     for path, writer in PROTOCOLS.items():
-        blueprint.add_url_rule(path, path, partial(_answer, service, door, awaited, writer), methods=["POST"])
+        blueprint.add_url_rule(path, path, partial(answer, writer), methods=["POST"])
     return blueprint
 
 
 def _require_model(service: Service, name: str | None) -> None:
     if name and name != service.name:
         raise ApiError(404, "model_not_found", f"there is no model {name!r:.80}", f"ask for {service.name!r}", "model")
-
-
-def _answer(service: Service, door: _Door, awaited: dict[str, Reply], protocol: type[Writer[Any]]) -> Response:
-    with ExitStack() as cleanup:
-        body, disconnected, tenant = cleanup.enter_context(door.admitted(protocol.reads.parse))
-        _require_model(service, body.model)
-        reply = cleanup.enter_context(closing(service.ask(body.query(), disconnected, tenant)))
-        response = _response(reply, protocol(body, reply, service.name), awaited)
-        if response.is_streamed:
-            response.call_on_close(cleanup.pop_all().close)
-        return response
 
 
 def _response(reply: Reply, writer: Writer[Any], awaited: dict[str, Reply]) -> Response:

@@ -7,10 +7,7 @@ one tenant; it does not read HEADER.
 import hashlib
 import hmac
 
-from engine.units import MIB
-
 HEADER = "X-Moebox-Tenant"
-BYTES_A_PLACE = MIB  # a larger body takes more of a queue's places, since it is held in memory while it waits
 
 
 def tenant_of(key: str, secret: str) -> bytes:

@@ -7,7 +7,7 @@ import threading
 from engine.scheduler.request import Listener, Outcome, Request
 from engine.scheduler.sampler import Sampling
 from engine.server.errors import ApiError
-from engine.server.service import Service
+from engine.server.service import Service, refusals
 from engine.server.spec import Benchmark
 from engine.server.stats.benchmark_work import benchmark_work
 
@@ -49,7 +49,8 @@ def _ask(service: Service, prompt_tokens: int, reply_tokens: int) -> Outcome:
     prompt = random.choices(range(tokenizer.size), k=prompt_tokens)  # new each time, so that none is in the cache
     # Hot, since a reply that repeats itself would find its experts at hand.
     sampling = Sampling(temperature=2, top_k=40, logit_bias=dict.fromkeys(tokenizer.end_tokens, NEVER))
-    service.submit([Request(prompt, reply_tokens, sampling, waiter)])
+    with refusals():
+        service.submit([Request(prompt, reply_tokens, sampling, waiter)])
     outcome = waiter.outcomes.get()
     if outcome.error:
         raise ApiError(500, "generation_failed", outcome.error.cause, outcome.error.remedy)
