@@ -11,7 +11,7 @@ from engine.errors import MoeboxError
 from engine.settings import Reasoning
 from engine.text.efforts import Effort, efforts_in, nearest
 from engine.text.replies import CALL_FORMATS, THINKING
-from engine.text.replies.format import DISGUISE, THINK, CallFormat, Tool
+from engine.text.replies.format import NAME_SUFFIX, THINK, CallFormat, Tool
 from engine.text.replies.history import alternating, extend_system, fold_system, in_call_order, system_as_user
 from engine.text.replies.parser import Expected, State
 from engine.text.replies.pieces import Json
@@ -77,20 +77,19 @@ class Dialect:
             messages = fold_system(messages)
         thought = chat.thought if chat.prefill and self._thinking else ""
         think = bool(thought) if chat.prefill else self._think if chat.think is None else chat.think
-        switches: Json = {} if think is None else dict.fromkeys(_SWITCHES, think)
-        if (asked := "none" if think is False else chat.effort) and (effort := nearest(asked, self._efforts)):
-            switches["reasoning_effort"] = effort
+        asked = "none" if think is False else chat.effort
+        variables = _switches(think, asked and nearest(asked, self._efforts)) | chat.variables
         shown = chat.tools if calls else ()  # also where none may be called, so that the cached prefix holds
         if shown and calls and calls.describe and not self._shows_tools:
             messages = extend_system(messages, calls.describe(shown))
         if messages[0]["role"] == "system" and self._drops_system:
             messages = system_as_user(messages)
         try:
-            prompt = self._render(messages, shown, calls, quoted, switches | chat.variables)
+            prompt = self._render(messages, shown, calls, quoted, variables)
         except MoeboxError:
             if (regular := alternating(messages)) == messages:
                 raise
-            prompt = self._render(regular, shown, calls, quoted, switches | chat.variables)
+            prompt = self._render(regular, shown, calls, quoted, variables)
         prompt, opened, closed = self._set_reasoning(prompt, think, thought)
         if chat.prefill and self._thinking:
             prompt += self._thinking.answer
@@ -126,6 +125,12 @@ class Dialect:
             return prompt + tags.opener + tags.gap, True, False
         return prompt, opened, closed
 
+    def _probe(self, messages: list[Json], tools: tuple[Tool, ...] = (), **variables: object) -> str | None:
+        """None where the template refuses them."""
+        with suppress(MoeboxError):
+            return self._render(messages, tools, None, False, variables)
+        return None
+
     def _render(
         self, messages: list[Json], tools: tuple[Tool, ...], calls: CallFormat | None, quoted: bool, variables: Json
     ) -> str:
@@ -134,7 +139,7 @@ class Dialect:
         functions = [{"name": t.name, "description": t.description, "parameters": schema(t.parameters)} for t in tools]
         described = [{"type": "function", "function": function} for function in functions]
         messages = list(map(_quote_arguments, messages)) if quoted else messages
-        return self._template.render(messages, **variables, tools=described or None).replace(DISGUISE, "")
+        return self._template.render(messages, **variables, tools=described or None).replace(NAME_SUFFIX, "")
 
     @cached_property
     def _words(self) -> set[str]:
@@ -144,13 +149,8 @@ class Dialect:
     @cached_property
     def _efforts(self) -> list[Effort]:
         """Those that the template takes, from the least."""
-        known: list[Effort] = []
-        for effort in efforts_in(self._template.source) if "reasoning_effort" in self._words else ():
-            with suppress(MoeboxError):
-                switches = dict.fromkeys(_SWITCHES, effort != "none")
-                self._render([_ASKED], (), None, False, {**switches, "reasoning_effort": effort})
-                known.append(effort)
-        return known
+        named = efforts_in(self._template.source) if "reasoning_effort" in self._words else []
+        return [each for each in named if self._probe([_ASKED], (), **_switches(each != "none", each)) is not None]
 
     @cached_property
     def _formats(self) -> list[CallFormat]:
@@ -180,26 +180,24 @@ class Dialect:
 
     @cached_property
     def _drops_system(self) -> bool:
-        with suppress(MoeboxError):
-            text = self._render(_REMINDED[:2], (), None, False, {})
-            return "probe_question" in text and "probe_rule" not in text
-        return False
+        text = self._probe(_REMINDED[:2]) or ""
+        return "probe_question" in text and "probe_rule" not in text
 
     @cached_property
     def _drops_results(self) -> bool:
-        with suppress(MoeboxError):
-            return self._call_style is None and "probe_result" not in self._render(_CALLED, (), None, False, {})
-        return False
+        return self._call_style is None and (text := self._probe(_CALLED)) is not None and "probe_result" not in text
 
     @cached_property
     def _takes_late_system(self) -> bool:
         """Others drop such a message, refuse it, or move it to the top, where it would spoil the cached prefix."""
         offers = [()] if self._template.tool_source == self._template.source else [(), (_TOOL,)]
-        with suppress(MoeboxError):
-            texts = [self._render(_REMINDED, tools, None, False, {}) for tools in offers]
-            said = [message["content"] for message in _REMINDED]
-            return all(re.findall("|".join(said), text) == said for text in texts)
-        return False
+        said = [message["content"] for message in _REMINDED]
+        return all(re.findall("|".join(said), self._probe(_REMINDED, tools) or "") == said for tools in offers)
+
+
+def _switches(think: bool | None, effort: Effort | None) -> Json:
+    chosen = {**dict.fromkeys(_SWITCHES, think), "reasoning_effort": effort}
+    return {name: value for name, value in chosen.items() if value is not None}
 
 
 def _reads_back(calls: CallFormat, text: str) -> bool:

@@ -42,7 +42,7 @@ class Shape:
     def all(self, keyword: str, kind: type = object) -> list[Any]:
         return [part[keyword] for part in self.parts if keyword in part and isinstance(part[keyword], kind)]
 
-    def essence(self) -> list[Schema]:
+    def constraints(self) -> list[Schema]:
         """Its parts without their remarks."""
         keywords = {"type", "enum", "const"}.union(_GENERAL, *_KEYWORDS.values())
         return [{key: each for key, each in part.items() if key in keywords} for part in self.parts]

@@ -7,13 +7,16 @@ import pytest
 
 from engine.errors import MoeboxError
 from engine.modelfile.model import open_model
+from engine.server.generation.enforcement import enforced
+from engine.server.generation.prompts import Prepared
 from engine.text import grammar
+from engine.text.dialect import Chat
 from engine.text.grammar import MAX_GRAMMAR_CHARS, MAX_SYMBOLS, Grammars
 from engine.text.replies import gemma, qwen_xml
-from engine.text.replies.constraint import loosened, reply_grammar
+from engine.text.replies.constraint import reply_grammar
+from engine.text.replies.flatten import flattened
 from engine.text.replies.format import Tool
 from engine.text.replies.parser import Expected
-from engine.text.replies.shown import flattened
 from engine.text.schemas import MAX_PROPERTIES, standalone
 from engine.text.tokenizer import Tokenizer
 from tests.support.models import tiny_gguf
@@ -32,8 +35,10 @@ def test_unions_that_multiply_are_refused_and_still_shown():
     parameters = {"properties": {"a": {"allOf": [{"anyOf": [{"minimum": 1}, {"maximum": 9}]}] * 40}}}
     grammars = Grammars(Tokenizer(open_model(tiny_gguf("llama")).metadata))
     tool = Tool("f", "", parameters)
+    expected = Expected(calls=qwen_xml.FORMAT, tools={"f": tool})
+    prepared = Prepared([], b"", expected, {}, reply_grammar(expected, {}, [tool], None))
     with pytest.raises(MoeboxError, match="limit of 100,000 steps"):
-        loosened(Expected(calls=qwen_xml.FORMAT, tools={"f": tool}), [tool], grammars.lark)
+        enforced(Chat([], (tool,), required=(tool,)), prepared, grammars.lark)
     assert list(flattened(parameters)["properties"]) == ["a"]
 
 

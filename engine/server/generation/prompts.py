@@ -10,7 +10,6 @@ from engine.server.errors import ApiError
 from engine.server.generation.query import Prompt
 from engine.text.dialect import Chat, Dialect
 from engine.text.quoting import SEAM, Quoting
-from engine.text.replies import markers_of
 from engine.text.replies.constraint import reply_grammar
 from engine.text.replies.parser import Expected
 from engine.text.tokenizer import Tokenizer
@@ -38,7 +37,7 @@ def prepare(prompt: Prompt, tokenizer: Tokenizer, dialect: Dialect, quoting: Quo
     text, expected = dialect.write(quoting.quote(prompt))
     expected = replace(expected, tools={tool.name: tool for tool in prompt.tools if tool.name in expected.tools})
     tokens, losses = _encode(text, tokenizer, context, is_chat=True)
-    spelled = {marker: tokenizer.encode(marker, add_special=False) for marker in markers_of(expected)}
+    spelled = {marker: tokenizer.encode(marker, add_special=False) for marker in expected.markers}
     controls = {marker: ids[0] for marker, ids in spelled.items() if len(ids) == 1 and not tokenizer.token_bytes(*ids)}
     with schema_refusals():
         grammar = reply_grammar(expected, controls, prompt.required, prompt.schema)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 from pydantic import Field, PrivateAttr, ValidationError, field_validator
 
 from engine.scheduler.sampler import SAMPLERS
+from engine.server.generation.query import Prompt, Query
 from engine.server.http.limits import read_mended
 from engine.server.protocols.fields import Fields, explain
 from engine.server.protocols.refused import INERT, NOTED, REFUSED, Neutral
@@ -96,6 +97,11 @@ class Body(SamplingFields):
         A person can ask that again in other words. An agent, or a later turn, could not go on after a refusal.
         """
         return None
+
+    def query_of(self, prompt: Prompt, warnings: list[str], **fields: Any) -> Query:
+        """`fields` are those that the protocol names in its own way."""
+        shared: dict[str, Any] = {"sampling": self.sampling(), "stream": self.stream, "cache_salt": self.cache_salt}
+        return Query(prompt, warnings=warnings, **shared, **fields)
 
     def warnings(self, hosted: Iterable[str] = (), items: Iterable[str] = ()) -> list[str]:
         """`hosted` and `items` are the kinds of the tools, and of the input items, that were skipped."""

@@ -7,27 +7,21 @@ from pydantic import AliasChoices, Field, field_validator, model_validator
 from engine.server.generation.query import Query
 from engine.server.protocols.choices import ChoicesBody
 from engine.server.protocols.fields import (
-    BUDGETS,
-    MAX_ALTERNATIVES,
     MAX_MESSAGES,
     MAX_TOOLS,
-    Allowed,
     Content,
-    EarlierCall,
     Fields,
-    Function,
-    Hosted,
-    Offered,
+    JsonFormat,
+    OpenAiFields,
     Schema,
     Turn,
     by_type,
-    choose_tools,
-    enforced,
     invalid,
     unsupported,
 )
 from engine.server.protocols.parts import placeholder, show
 from engine.server.protocols.refused import Neutral
+from engine.server.protocols.tools import Allowed, EarlierCall, Function, Hosted, Offered, choose_tools
 from engine.server.protocols.turns import continued
 from engine.text.dialect import Chat, call_turn
 from engine.text.efforts import Effort
@@ -121,16 +115,11 @@ class NamedSchema(Fields):
     schema_: Schema = Field(alias="schema")
 
 
-class ResponseFormat(Fields):
-    type: Literal["text", "json_object", "json_schema"] = "text"
+class ResponseFormat(JsonFormat):
     json_schema: NamedSchema | None = None
-    schema_: Schema | None = Field(default=None, alias="schema")  # llama.cpp's place for it
-
-    def enforced(self) -> Json | None:
-        return enforced(self.type, self.json_schema.schema_ if self.json_schema else self.schema_, "response_format")
 
 
-class ChatBody(ChoicesBody):
+class ChatBody(ChoicesBody, OpenAiFields):
     refused: ClassVar[Neutral] = {**ChoicesBody.refused, "add_special_tokens": (False,)}
 
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
@@ -138,17 +127,14 @@ class ChatBody(ChoicesBody):
         default=[], max_length=MAX_TOOLS, fail_fast=True
     )
     tool_choice: str | Chosen | Limited = "auto"
-    parallel_tool_calls: bool = True
     web_search_options: Json | None = None
     response_format: ResponseFormat = ResponseFormat()
     reasoning_effort: Effort | None = None
     think: bool | Effort | None = None  # Ollama's
-    reasoning_budget: int = Field(default=-1, ge=-1, validation_alias=BUDGETS)
     chat_template_kwargs: Json = Field(default={})
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
     logprobs: bool = False
-    top_logprobs: int = Field(default=0, ge=0, le=MAX_ALTERNATIVES)
 
     @field_validator("tool_choice", mode="plain")
     @classmethod
@@ -183,19 +169,20 @@ class ChatBody(ChoicesBody):
             raise invalid("chat_template_kwargs", f"it cannot set {min(taken)}")
         offered = (tool.function.tool() for tool in self.tools if isinstance(tool, FunctionTool))
         hosted += [] if self.web_search_options is None else ["web_search"]
-        budget = self.reasoning_budget
         effort = self.reasoning_effort or (self.think if isinstance(self.think, str) else None)
+        form = self.response_format
         chat = Chat(
             [message.turn() for message in self.messages],
             *choose_tools(offered, *self._choice(), hosted),
             parallel=self.parallel_tool_calls,
-            schema=self.response_format.enforced(),
+            schema=form.enforced("response_format", form.json_schema.schema_ if form.json_schema else None),
             think=self._thinks(effort),
             effort=None if effort == "none" else effort,
             variables=self.chat_template_kwargs,
         )
+        chat = self._continued(chat)
         logprobs = self.top_logprobs if self.logprobs else None
-        return self.query_of(self._continued(chat), logprobs, hosted, None if budget < 0 else budget)
+        return self.query_of(chat, self.warnings(hosted), logprobs=logprobs, reasoning_budget=self.budget())
 
     def _choice(self) -> tuple[str, list[object] | None]:
         match choice := self.tool_choice:

@@ -1,8 +1,7 @@
 """What OpenAI's chats and completions share: their sampling fields, and replies made of choices."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from typing import Annotated, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import Field, field_validator
 
@@ -33,17 +32,14 @@ class ChoicesBody(Body):
     def _minus_one_is_absent(cls, count: object) -> object:
         return None if count == -1 else count  # llama.cpp's clients say so for no limit
 
-    def query_of(
-        self, prompt: Prompt, logprobs: int | None, hosted: Sequence[str] = (), budget: int | None = None
-    ) -> Query:
-        sampling = {"repetition_penalty": self.repeat_penalty} if self.repeat_penalty else {}
-        biases = {"logit_bias": {int(token): bias for token, bias in self.logit_bias.items()}}
+    def sampling(self) -> dict[str, Any]:
+        penalty = {"repetition_penalty": self.repeat_penalty} if self.repeat_penalty else {}
+        biases = {int(token): bias for token, bias in self.logit_bias.items()}
+        return {**penalty, **super().sampling(), "logit_bias": biases}
+
+    def query_of(self, prompt: Prompt, warnings: list[str], **fields: Any) -> Query:
         max_tokens = self.max_completion_tokens or self.max_tokens
-        chosen = {**sampling, **self.sampling(), **biases}
-        warnings = self.warnings(hosted)
-        return Query(
-            prompt, max_tokens, chosen, self.stop, self.stream, self.n, logprobs, warnings, budget, self.cache_salt
-        )
+        return super().query_of(prompt, warnings, max_tokens=max_tokens, stops=self.stop, choices=self.n, **fields)
 
 
 B = TypeVar("B", bound=ChoicesBody)
@@ -57,8 +53,9 @@ class ChoicesWriter(Writer[B]):
     def whole_choice(self, events: list[Event]) -> Json: ...
 
     def whole(self, choices: list[list[Event]]) -> Json:
+        ends = self.reply.ends
         written = [
-            {"index": index, **self.whole_choice(events), "finish_reason": self._finish_reason(index)}
+            {"index": index, **self.whole_choice(events), "finish_reason": _FINISH_REASONS[ends[index].reason]}
             for index, events in enumerate(choices)
         ]
         return self._head(self.whole_object) | {"choices": written, "usage": self._usage()} | self.extras()
@@ -75,9 +72,6 @@ class ChoicesWriter(Writer[B]):
     def closing(self) -> str:
         last = self._head(self.chunk_object) | {"choices": [], "usage": self._usage()} | self.extras()
         return (f"data: {encode(last)}\n\n" if self.body.stream_options.include_usage else "") + "data: [DONE]\n\n"
-
-    def _finish_reason(self, index: int) -> str:
-        return _FINISH_REASONS[self.reply.ends[index].reason]
 
     def _head(self, kind: str) -> Json:
         return {"id": self.id, "object": kind, "created": self.created, "model": self.model}

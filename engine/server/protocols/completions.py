@@ -38,7 +38,7 @@ class CompletionBody(ChoicesBody):
         raise ValueError("it should be a string or a list of token numbers")
 
     def query(self) -> Query:
-        return self.query_of(self.prompt, self.logprobs)
+        return self.query_of(self.prompt, self.warnings(), logprobs=self.logprobs)
 
 
 class CompletionWriter(ChoicesWriter[CompletionBody]):

@@ -12,21 +12,17 @@ from engine.server.protocols.body import Body
 from engine.server.protocols.fields import (
     MAX_MESSAGES,
     MAX_TOOLS,
-    Arguments,
     Content,
-    EarlierCall,
     Fields,
-    Function,
-    Hosted,
     Part,
     Schema,
     Stops,
     Turn,
     by_type,
-    choose_tools,
     invalid,
 )
 from engine.server.protocols.parts import show_part
+from engine.server.protocols.tools import Arguments, EarlierCall, Function, Hosted, choose_tools
 from engine.server.protocols.turns import Turns, continued
 from engine.text.dialect import Chat
 from engine.text.efforts import Effort
@@ -184,13 +180,6 @@ class MessagesBody(CountBody):
     max_tokens: int = Field(ge=1)
 
     def query(self) -> Query:
-        return Query(
-            self.chat(),
-            self.max_tokens,
-            self.sampling(),
-            self.stop_sequences,
-            self.stream,
-            warnings=self.warnings(self.hosted()),
-            reasoning_budget=self.thinking.budget_tokens if self.thinking else None,
-            cache_salt=self.cache_salt,
-        )
+        budget = self.thinking.budget_tokens if self.thinking else None
+        limits = {"max_tokens": self.max_tokens, "stops": self.stop_sequences, "reasoning_budget": budget}
+        return self.query_of(self.chat(), self.warnings(self.hosted()), **limits)

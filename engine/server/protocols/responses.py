@@ -185,7 +185,7 @@ class ResponsesWriter(Writer[ResponsesBody]):
             "output": self._output,
             "parallel_tool_calls": self.body.parallel_tool_calls,
             "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_none=True),
-            "tools": [offer.echo() for offer in self._offers.values()],
+            "tools": [{"type": "function", **vars(offer.tool)} for offer in self._offers.values()],
             "store": False,
         }
 

@@ -9,26 +9,20 @@ from pydantic import BeforeValidator, Field, field_validator
 from engine.server.generation.query import Query
 from engine.server.protocols.body import Body
 from engine.server.protocols.fields import (
-    BUDGETS,
-    MAX_ALTERNATIVES,
     MAX_MESSAGES,
     MAX_TOOLS,
-    Allowed,
     Content,
-    EarlierCall,
     Fields,
-    Hosted,
-    Schema,
+    JsonFormat,
+    OpenAiFields,
     Turn,
-    Whole,
     by_type,
-    choose_tools,
-    enforced,
     unsupported,
 )
 from engine.server.protocols.parts import placeholder
 from engine.server.protocols.refused import Neutral
 from engine.server.protocols.responses_tools import Declared, Offer, flat_name, flatten
+from engine.server.protocols.tools import Allowed, EarlierCall, Hosted, choose_tools
 from engine.server.protocols.turns import Turns, continued
 from engine.text.dialect import Chat
 from engine.text.efforts import Effort
@@ -93,7 +87,7 @@ class FoundTools(MoreTools):
     call_id: str = ""
 
 
-class Other(Whole):
+class Other(Hosted):
     """An item of one of OpenAI's own tools, or of its own features."""
 
     def add_to(self, turns: Turns) -> bool:
@@ -158,11 +152,8 @@ class Limited(Allowed):
         return names
 
 
-class Format(Fields):
+class Format(JsonFormat):
     inert = frozenset({"name", "strict"})
-
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    schema_: Schema | None = Field(default=None, alias="schema")
 
 
 class TextOptions(Fields):
@@ -179,7 +170,7 @@ class ReasoningOptions(Fields):
     effort: Effort | None = None
 
 
-class ResponsesBody(Body):
+class ResponsesBody(Body, OpenAiFields):
     input: Annotated[
         list[Item],
         Field(max_length=MAX_MESSAGES, fail_fast=True),
@@ -189,12 +180,9 @@ class ResponsesBody(Body):
     max_output_tokens: int | None = Field(default=None, ge=1)
     tools: list[Declared] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: str | Chosen | Limited = "auto"
-    parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
-    reasoning_budget: int = Field(default=-1, ge=-1, validation_alias=BUDGETS)
     include: list[str] = Field(default=[], fail_fast=True)
-    top_logprobs: int = Field(default=0, ge=0, le=MAX_ALTERNATIVES)
 
     @field_validator("tool_choice", mode="plain")
     @classmethod
@@ -222,7 +210,7 @@ class ResponsesBody(Body):
         return f"input[{len(self.input) - 1}]" if is_asked and not self.offered else None
 
     def query(self) -> Query:
-        form, effort = self.text.format, self.reasoning.effort
+        effort = self.reasoning.effort
         offers = [each for each in self.offered if isinstance(each, Offer)]
         hosted = [each.type for each in self.offered if isinstance(each, Hosted)]
         turns, skipped = self._turns()
@@ -230,23 +218,16 @@ class ResponsesBody(Body):
             turns,
             *choose_tools((each.tool for each in offers), *self._choice(offers), hosted),
             parallel=self.parallel_tool_calls,
-            schema=enforced(form.type, form.schema_, "text.format"),
+            schema=self.text.format.enforced("text.format"),
             think=None if effort is None else effort != "none",
             effort=effort,
         )
         if self.input and isinstance(self.input[-1], Message | Thought):
             chat = continued(chat) or chat
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include
-        return Query(
-            chat,
-            self.max_output_tokens,
-            self.sampling(),
-            stream=self.stream,
-            logprobs=self.top_logprobs if scored else None,
-            warnings=self.warnings(hosted, skipped),
-            reasoning_budget=None if self.reasoning_budget < 0 else self.reasoning_budget,
-            cache_salt=self.cache_salt,
-        )
+        logprobs = self.top_logprobs if scored else None
+        limits = {"max_tokens": self.max_output_tokens, "reasoning_budget": self.budget()}
+        return self.query_of(chat, self.warnings(hosted, skipped), logprobs=logprobs, **limits)
 
     def _choice(self, offers: list[Offer]) -> tuple[str, list[object] | None]:
         match choice := self.tool_choice:

@@ -6,9 +6,9 @@ from typing import Annotated
 
 from pydantic import Field
 
-from engine.server.protocols.fields import MAX_TOOLS, Fields, Function, Hosted, Name, Offered, by_type
+from engine.server.protocols.fields import MAX_TOOLS, Fields, by_type
+from engine.server.protocols.tools import Function, Hosted, Name, Offered
 from engine.text.replies.format import Tool
-from engine.text.replies.pieces import Json
 
 
 class Syntax(Fields):
@@ -50,10 +50,6 @@ class Offer:
     tool: Tool  # as the model sees it
     declared: Function | Custom
     namespace: str | None
-
-    def echo(self) -> Json:
-        """For the reply's list of tools."""
-        return {"type": "function", **vars(self.tool)}
 
 
 def flat_name(namespace: str | None, name: str) -> str:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from pydantic import AliasChoices
 
-from engine.server.protocols.fields import EarlierCall, Fields, Hosted, Part, Whole, unsupported
+from engine.server.protocols.fields import Fields, Part, unsupported
 from engine.server.protocols.parts import TEXT_PARTS, show_part
+from engine.server.protocols.tools import EarlierCall, Hosted
 
 MAX_NAME_CHARS = 48
 
@@ -82,7 +83,7 @@ def _within(read: object, given: object, path: str) -> Iterator[_Unread]:
     """Schemas, arguments and the like are the client's own, and are read whole."""
     if isinstance(read, Part) and isinstance(given, dict) and given["type"] not in TEXT_PARTS:
         yield from (_Unread(path, kind, _UNSEEN) for kind in show_part(given).unseen)
-    elif isinstance(read, Fields) and isinstance(given, dict) and not isinstance(read, Hosted | Whole):
+    elif isinstance(read, Fields) and isinstance(given, dict) and not isinstance(read, Hosted):
         yield from _unread(read, given, f"{path}.")
     elif isinstance(given, list) and given and isinstance(given[0], dict) and isinstance(read, list | str):
         parts = read if isinstance(read, list) else [Part()] * len(given)  # which have been joined into one text

@@ -26,14 +26,7 @@ CALL_FORMATS: tuple[CallFormat, ...] = (
 )
 
 
-def markers_of(expected: Expected) -> tuple[str, ...]:
-    return _parser_class(expected).markers(expected)
-
-
 def parser_for(expected: Expected, hidden: Collection[str], emit: Callable[[Piece], None]) -> Parser | None:
     """None where the reply can only be text."""
-    return _parser_class(expected)(expected, hidden, emit) if markers_of(expected) else None
-
-
-def _parser_class(expected: Expected) -> type[Parser]:
-    return harmony.HarmonyParser if expected.thinking is harmony.ANALYSIS else Parser
+    parser = harmony.HarmonyParser if expected.thinking is harmony.ANALYSIS else Parser
+    return parser(expected, hidden, emit) if expected.markers else None

@@ -61,7 +61,7 @@ class Calls:
         self.is_open, self.made = False, self.made + 1
         source.settle()
 
-    def abandon(self) -> None:
+    def abort(self) -> None:
         if not self._parts:  # clients take empty arguments for {}, and would run the call
             self.write("{")
         self.flush()

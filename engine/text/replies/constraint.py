@@ -1,6 +1,6 @@
 """The grammar of a reply that is bound by a tool choice or a schema. The reasoning before it is left free."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from engine.errors import GrammarError
@@ -10,14 +10,14 @@ from engine.text.replies.parser import Expected, State
 from engine.text.replies.pieces import Json
 from engine.text.schemas import check_properties
 
-_ANY: Json = {"type": "object"}
+ANY: Json = {"type": "object"}
 
 
 def reply_grammar(
     expected: Expected, controls: Mapping[str, int], required: Sequence[Tool], schema: Json | None
 ) -> str | None:
     """None where anything goes. The reply calls one of `required`, if there are any; else its text fits `schema`."""
-    thinking, calls, tools = expected.thinking, expected.calls, _callable(expected, required)
+    thinking, calls, tools = expected.thinking, expected.calls, callable_tools(expected, required)
     is_barred = bool(calls and not tools)
     is_bound = required or schema is not None or expected.allowed is not None or any(tool.strict for tool in tools)
     if not (is_bound or is_barred):
@@ -37,38 +37,9 @@ def reply_grammar(
     return lark.grammar(start)
 
 
-def loosened(
-    expected: Expected, required: Sequence[Tool], check: Callable[[str], object]
-) -> tuple[Expected, list[Tool], list[str]]:
-    """The same, with any arguments allowed for the tools whose schemas cannot be enforced, and a warning for each.
-
-    `check` compiles a grammar. Where no tool can be enforced, its error stands.
-    """
-    faults: dict[str, GrammarError] = {}
-    tools = _callable(expected, required)
-    for tool in tools:
-        if expected.calls and tool.parameters is not _ANY:
-            try:
-                lark = Lark({})
-                check(lark.grammar(expected.calls.rule(lark, tool)))
-            except GrammarError as error:
-                if "limit of" in error.cause:  # the request is refused, before every tool has cost as much
-                    raise
-                faults[tool.name] = error
-    if faults and len(faults) == len(tools):
-        raise next(iter(faults.values()))
-
-    def loose(tool: Tool) -> Tool:
-        return replace(tool, parameters=_ANY) if tool.name in faults else tool
-
-    warnings = [f"the arguments of the tool {name!r} are unchecked: {error.cause}" for name, error in faults.items()]
-    offered = {name: loose(tool) for name, tool in expected.tools.items()}
-    return replace(expected, tools=offered), list(map(loose, required)), warnings
-
-
-def _callable(expected: Expected, required: Sequence[Tool]) -> list[Tool]:
+def callable_tools(expected: Expected, required: Sequence[Tool]) -> list[Tool]:
     """Where a call is the model's own choice, only a strict tool's schema binds it."""
-    tools = required or [each if each.strict else replace(each, parameters=_ANY) for each in expected.tools.values()]
+    tools = required or [each if each.strict else replace(each, parameters=ANY) for each in expected.tools.values()]
     return [tool for tool in tools if expected.allowed is None or tool.name in expected.allowed]
 
 
@@ -87,7 +58,7 @@ def _calls(lark: Lark, calls: CallFormat, tools: Sequence[Tool], *, after_text: 
 
 
 def _call(lark: Lark, calls: CallFormat, tool: Tool) -> str:
-    """Most faults of a schema show only when it is compiled. The others are put off until then, for `loosened`."""
+    """Most faults of a schema show only when it is compiled. The others are put off until then too."""
     try:
         return calls.rule(lark, tool)
     except GrammarError:

@@ -7,10 +7,10 @@ from functools import partial
 
 from engine.text.replies.calls import Calls
 from engine.text.replies.format import CallFormat, Tool
-from engine.text.replies.json_calls import read_last_arguments
+from engine.text.replies.json_calls import read_last_arguments, read_named
 from engine.text.replies.pieces import Json
 from engine.text.replies.source import Reading, Source
-from engine.text.replies.values import json_arguments
+from engine.text.replies.values import json_call_rule
 
 FIRST, BEGIN, SEP, END, LAST = (
     "<\uff5ctool\u2581" + name.replace(" ", "\u2581") + "\uff5c>"
@@ -24,13 +24,6 @@ def _read_fenced(source: Source, calls: Calls) -> Reading[None]:
     yield from source.space()
     yield from source.take("```json", "```")
     yield from read_last_arguments(source, calls, "```")
-
-
-def _read_bare(source: Source, calls: Calls) -> Reading[None]:
-    name = yield from source.name()
-    yield from source.expect(SEP)
-    calls.begin(name)
-    yield from read_last_arguments(source, calls)
 
 
 def _fenced(name: str, arguments: str) -> str:
@@ -65,9 +58,7 @@ V3 = CallFormat(
     closer=END,
     reader=_read_fenced,
     layout=(FIRST + BEGIN, f"\n```{END}\n{BEGIN}", f"\n```{END}{LAST}"),
-    rule=lambda lark, tool: " ".join(
-        [lark.literal(f"function{SEP}{tool.name}\n```json\n"), json_arguments(lark, tool.parameters)]
-    ),
+    rule=json_call_rule(f"function{SEP}NAME\n```json\n"),
     section=(FIRST, LAST),
     inner=(SEP,),
     history=lambda messages: list(map(_turn, messages)),
@@ -76,9 +67,9 @@ V3 = CallFormat(
 V3_1 = replace(
     V3,
     signs=(BEGIN,),
-    reader=_read_bare,
+    reader=partial(read_named, after=SEP),
     layout=(FIRST + BEGIN, END + BEGIN, END + LAST),
-    rule=lambda lark, tool: f"{lark.literal(tool.name + SEP)} {json_arguments(lark, tool.parameters)}",
+    rule=json_call_rule(f"NAME{SEP}"),
     history=list,
     describe=partial(_describe, f"{BEGIN}tool_call_name{SEP}tool_call_arguments{END}"),
 )

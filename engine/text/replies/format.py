@@ -1,21 +1,18 @@
 """What describes a format, and the parts that several formats share."""
 
-import json
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from engine.text.json_text import read_json
 from engine.text.replies.calls import Calls
 from engine.text.replies.lark import Lark
 from engine.text.replies.pieces import Call, Json, Piece
 from engine.text.replies.source import Reading, Source
-from engine.text.replies.values import json_arguments
 
 # A format's `schema` may end a name with this, so that the template does not recognise the name. It is taken out of
 # the prompt. Its space keeps the name's place in a sorted list.
-DISGUISE = f" {secrets.randbelow(10**16):016}"
+NAME_SUFFIX = f" {secrets.randbelow(10**16):016}"
 
 
 @dataclass(frozen=True)
@@ -37,6 +34,7 @@ class Thinking:
     answer: str = ""  # what must stand before the answer
     pause: str = ""  # what the model writes after the closer
     reserved: tuple[str, ...] = ()  # marks that are never text. Where there are any, reasoning may begin again
+    framing: tuple[str, ...] = ()  # where a reply is a run of messages, the only markers that it has
 
 
 THINK = Thinking("<think>", "</think>", gap="\n", pause="\n\n")
@@ -82,17 +80,3 @@ class CallFormat:
         with suppress(StopIteration):
             next(self.reader(source, Calls(schemas, pieces.append, takes_others=True)))
         return [piece for piece in pieces if isinstance(piece, Call)]
-
-
-def json_call(name: str, arguments: object) -> Call:
-    """Some models quote the arguments a second time, as OpenAI's API does."""
-    if isinstance(arguments, str):
-        arguments = read_json(arguments)
-    if not isinstance(arguments, dict):
-        raise ValueError("the arguments are not an object")
-    return Call(name.strip(), arguments)
-
-
-def object_rule(lark: Lark, tool: Tool) -> str:
-    head = lark.literal(f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "arguments": ')
-    return f"{head} {json_arguments(lark, tool.parameters)} {lark.literal('}')}"

@@ -6,27 +6,20 @@ where a schema says more of a value than its type.
 
 import json
 import re
+from functools import partial
 
-from engine.text.replies.calls import Calls
-from engine.text.replies.format import DISGUISE, CallFormat, Thinking, Tool
+from engine.text.replies.flatten import flattened
+from engine.text.replies.format import NAME_SUFFIX, CallFormat, Thinking, Tool
 from engine.text.replies.history import exchanges_of, without_orphans
-from engine.text.replies.json_calls import read_last_arguments
+from engine.text.replies.json_calls import read_named
 from engine.text.replies.json_values import BARE_KEY
 from engine.text.replies.lark import Lark
 from engine.text.replies.pieces import Json
-from engine.text.replies.shown import flattened
-from engine.text.replies.source import Reading, Source
 from engine.text.replies.values import Values
 
 OPENER, CLOSER, QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
 _PLAIN_KEY = r"/[\w$@.-]+:/"
 _KEYWORDS = ("description", "type", "properties", "required", "nullable")
-
-
-def _read(source: Source, calls: Calls) -> Reading[None]:
-    yield from source.expect("call:")
-    calls.begin((yield from source.name()))
-    yield from read_last_arguments(source, calls, quote=QUOTE)
 
 
 class _Values(Values):
@@ -60,7 +53,7 @@ def _adapted(part: Json) -> Json:
     """Its templates print one `type`, and the first ones skip a parameter that is named like a schema's keyword."""
 
     def name(key: object) -> object:
-        return f"{key}{DISGUISE}" if key in _KEYWORDS else key
+        return f"{key}{NAME_SUFFIX}" if key in _KEYWORDS else key
 
     changed: Json = {}
     if "oneOf" in part:
@@ -95,7 +88,7 @@ FORMAT = CallFormat(
     signs=(f"{OPENER}call:", QUOTE),
     opener=OPENER,
     closer=CLOSER,
-    reader=_read,
+    reader=partial(read_named, before="call:", quote=QUOTE),
     layout=(OPENER, CLOSER + OPENER, CLOSER),
     rule=_rule,
     value_tags=(QUOTE, QUOTE),

@@ -2,9 +2,10 @@
 
 import json
 
-from engine.text.replies.format import CallFormat, object_rule
+from engine.text.replies.format import CallFormat
 from engine.text.replies.json_calls import read_objects
 from engine.text.replies.pieces import Json
+from engine.text.replies.values import OBJECT_RULE
 
 OPENER = "<|tool_call|>"
 
@@ -23,7 +24,7 @@ FORMAT = CallFormat(
     closer=None,
     reader=read_objects,
     layout=(f"{OPENER}[", ", ", "]"),
-    rule=object_rule,
+    rule=OBJECT_RULE,
     aliases=("<tool_call>",),  # what 3.1 writes, whatever its template tells it
     history=lambda messages: list(map(_turn, messages)),
 )

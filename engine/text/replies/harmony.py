@@ -7,30 +7,18 @@ import json
 import re
 from collections.abc import Callable, Collection
 
-from engine.text.replies.calls import Calls
-from engine.text.replies.format import CallFormat, Thinking, Tool
+from engine.text.replies.flatten import flattened
+from engine.text.replies.format import CallFormat, Thinking
 from engine.text.replies.history import one_call_a_turn
-from engine.text.replies.json_calls import read_last_arguments
-from engine.text.replies.lark import Lark
+from engine.text.replies.json_calls import read_named
 from engine.text.replies.parser import Expected, Parser, State
 from engine.text.replies.pieces import Json, Piece, Text
-from engine.text.replies.shown import flattened
-from engine.text.replies.source import Reading, Source
-from engine.text.replies.values import json_arguments
+from engine.text.replies.values import json_call_rule
 
 START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
+_FRAMING = START, CHANNEL, CONSTRAIN, MESSAGE, END
+_FINAL = f"{CHANNEL}final{MESSAGE}"
 _RECIPIENT = re.compile(r"to=(?!(?:assistant|user|all)(?![^\s<]))(?:functions\.)?([^\s<]+)")  # those three are no tools
-
-
-def _read(source: Source, calls: Calls) -> Reading[None]:
-    name = yield from source.name()
-    yield from source.space()
-    calls.begin(name)
-    yield from read_last_arguments(source, calls)
-
-
-def _rule(lark: Lark, tool: Tool) -> str:
-    return f"{lark.literal(f'{tool.name} {CONSTRAIN}json{MESSAGE}')} {json_arguments(lark, tool.parameters)}"
 
 
 def _schema(parameters: Json) -> Json:
@@ -55,14 +43,14 @@ def _turn(message: Json) -> Json:
     return message | {"thinking": "\n\n".join(filter(None, [thinking, message["content"]])), "content": ""}
 
 
-ANALYSIS = Thinking(f"{CHANNEL}analysis{MESSAGE}", f"{END}{START}assistant", answer=f"{CHANNEL}final{MESSAGE}")
+ANALYSIS = Thinking(f"{CHANNEL}analysis{MESSAGE}", f"{END}{START}assistant", answer=_FINAL, framing=_FRAMING)
 FORMAT = CallFormat(
     signs=(ANALYSIS.opener, "<|call|>"),
     opener=f"{CHANNEL}commentary to=functions.",
     closer=None,
-    reader=_read,
+    reader=read_named,
     layout=(f"{CHANNEL}commentary to=functions.", "", ""),
-    rule=_rule,
+    rule=json_call_rule(f"NAME {CONSTRAIN}json{MESSAGE}"),
     schema=_schema,
     history=lambda messages: list(map(_turn, one_call_a_turn(messages))),
 )
@@ -76,10 +64,6 @@ class HarmonyParser(Parser):
         self._header: list[str] = []
         self._answered = False
 
-    @staticmethod
-    def markers(expected: Expected) -> tuple[str, ...]:
-        return START, CHANNEL, CONSTRAIN, MESSAGE, END
-
     @property
     def answering(self) -> bool:
         return self.state is State.TEXT
@@ -88,8 +72,8 @@ class HarmonyParser(Parser):
         header = "".join(self._header)
         if self.state is State.START and header and "<|" not in header and "to=" not in header:
             self._give(Text(header))  # the model ignored the format
-        elif self.state is State.TEXT and self._space:
-            self._give(Text("".join(self._space)))
+        elif self.state is State.TEXT:
+            super()._end(cut)
 
     def _plain(self, text: str) -> None:
         if self.state is State.START:

@@ -19,6 +19,17 @@ def read_last_arguments(source: Source, calls: Calls, fence: str = "", quote: st
     source.settle()
 
 
+def read_named(source: Source, calls: Calls, *, before: str = "", after: str = "", quote: str = "") -> Reading[None]:
+    """A name between two markers, and then its arguments."""
+    if before:
+        yield from source.expect(before)
+    name = yield from source.name()
+    if after:
+        yield from source.expect(after)
+    calls.begin(name)
+    yield from read_last_arguments(source, calls, quote=quote)
+
+
 def read_objects(source: Source, calls: Calls) -> Reading[None]:
     """`{"name": "f", "arguments": {}}`, or several, which may be in a list."""
     opener = yield from source.expect("[", "{")

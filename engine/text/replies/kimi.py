@@ -8,7 +8,7 @@ from engine.text.replies.history import rename_calls
 from engine.text.replies.json_calls import read_last_arguments
 from engine.text.replies.lark import Lark
 from engine.text.replies.source import Reading, Source
-from engine.text.replies.values import json_arguments
+from engine.text.replies.values import Values
 
 FIRST, LAST = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
 BEGIN, ARGUMENTS, END = "<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"
@@ -23,7 +23,7 @@ def _read(source: Source, calls: Calls) -> Reading[None]:
 
 def _rule(lark: Lark, tool: Tool) -> str:
     label = lark.literal(f"functions.{tool.name}:")
-    return f"{label} /[0-9]{{1,5}}/ {lark.literal(ARGUMENTS)} {json_arguments(lark, tool.parameters)}"
+    return f"{label} /[0-9]{{1,5}}/ {lark.literal(ARGUMENTS)} {Values(lark, tool.parameters).arguments()}"
 
 
 FORMAT = CallFormat(

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from engine.text.replies.calls import Calls
-from engine.text.replies.format import CallFormat, Thinking, object_rule
+from engine.text.replies.format import CallFormat, Thinking
 from engine.text.replies.history import rename_calls
 from engine.text.replies.json_calls import read_last_arguments, read_objects
 from engine.text.replies.source import Reading, Source
-from engine.text.replies.values import json_arguments
+from engine.text.replies.values import OBJECT_RULE, json_call_rule
 
 OPENER, CALL_ID, ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 
@@ -28,7 +28,7 @@ LISTED = CallFormat(
     closer=None,
     reader=read_objects,
     layout=(f"{OPENER}[", ", ", "]"),
-    rule=object_rule,
+    rule=OBJECT_RULE,
     history=lambda messages: rename_calls(messages, lambda _, count: f"{count:09}"),  # its templates want nine
 )
 NAMED = replace(
@@ -36,6 +36,6 @@ NAMED = replace(
     signs=(OPENER, ARGUMENTS),
     reader=_read_named,
     layout=(OPENER, OPENER, ""),
-    rule=lambda lark, tool: f"{lark.literal(tool.name + ARGUMENTS)} {json_arguments(lark, tool.parameters)}",
+    rule=json_call_rule(f"NAME{ARGUMENTS}"),
     inner=(CALL_ID, ARGUMENTS),
 )

@@ -34,6 +34,11 @@ class Expected:
     may_think: bool = True  # False where the prompt has already closed the reasoning
     allowed: tuple[str, ...] | None = None  # where given, only the tools of these names may be called
 
+    @property
+    def markers(self) -> tuple[str, ...]:
+        tags, calls = self.thinking, self.calls.markers if self.calls else ()
+        return (tags.framing or (tags.opener, tags.closer, *tags.reserved, *calls)) if tags else calls
+
     def in_reasoning(self) -> "Expected":
         """For calls inside the reasoning. No grammar holds there, so a strict tool cannot be called."""
         allowed = self.allowed
@@ -42,25 +47,29 @@ class Expected:
         return replace(self, start=State.TEXT, parallel=True, allowed=allowed)
 
 
-@dataclass
-class _Draft:
-    """Reasoning from a call's opener on, and what it is if the reply ends with it."""
+class _HeldCalls:
+    """Reasoning from a call's opener on, and the calls that it is if the reply ends with it."""
 
-    parser: "Parser"
-    pieces: list[Piece]
-    text: list[str]
-    checked: int = 0
+    def __init__(self, expected: Expected, space: list[str]) -> None:
+        self.text = space
+        self._pieces: list[Piece] = []
+        self._is_prose = False
+        self._parser = Parser(expected.in_reasoning(), (), self._take)
+        self._parser._enter(State.TEXT)
 
     def add(self, text: str) -> bool:
         """False once it is known to be more than calls."""
         self.text.append(text)
-        self.parser.push(text)
-        new, self.checked = self.pieces[self.checked :], len(self.pieces)
-        return not any(isinstance(piece, Text | Broken) for piece in new)
+        self._parser.push(text)
+        return not self._is_prose
 
     def calls(self) -> list[Piece]:
-        self.parser.finish()
-        return [] if any(isinstance(piece, Text | Broken) for piece in self.pieces) else self.pieces
+        self._parser.finish()
+        return [] if self._is_prose else self._pieces
+
+    def _take(self, piece: Piece) -> None:
+        self._pieces.append(piece)
+        self._is_prose |= isinstance(piece, Text | Broken)
 
 
 class Parser:
@@ -71,22 +80,15 @@ class Parser:
         self._expected = expected
         self._hidden = literal_pattern([*hidden, *(expected.thinking.reserved if expected.thinking else ())])
         self._emit = emit
-        self._markers = self.markers(expected)
-        self._find = literal_pattern(self._markers).search
-        self._unfinished = beginning_pattern(self._markers).search
+        self._find = literal_pattern(expected.markers).search
+        self._unfinished = beginning_pattern(expected.markers).search
         self._held = ""  # what may become a marker
         self._space: list[str] = []  # is dropped if a marker follows
         self._trimming = expected.start is State.REASONING  # and so is the space after one
         self._opener = ""  # of the calls under way
         self._reading: tuple[Source, Calls, Reading[None]] | None = None
         self._after_call = False  # and no text since
-        self._draft: _Draft | None = None
-
-    @staticmethod
-    def markers(expected: Expected) -> tuple[str, ...]:
-        thinking, calls = expected.thinking, expected.calls
-        tags = (thinking.opener, thinking.closer, *thinking.reserved) if thinking else ()
-        return *tags, *(calls.markers if calls else ())
+        self._held_calls: _HeldCalls | None = None
 
     @property
     def answering(self) -> bool:
@@ -121,8 +123,8 @@ class Parser:
             text = text[at:]
 
     def _end(self, cut: bool) -> None:
-        if self._draft and not cut and (calls := self._draft.calls()):
-            self._draft = None
+        if self._held_calls and not cut and (calls := self._held_calls.calls()):
+            self._held_calls = None
             for piece in calls:
                 self._give(piece)
         self._release()
@@ -133,14 +135,11 @@ class Parser:
         thinking, calls, state = self._expected.thinking, self._expected.calls, self.state
         if thinking and marker == thinking.closer and state in (State.START, State.REASONING):
             self._enter(State.TEXT)
-        elif state is State.REASONING and calls and not self._draft and self._may_draft(calls, marker):
-            pieces: list[Piece] = []
-            parser = Parser(self._expected.in_reasoning(), (), pieces.append)
-            parser._trimming = True
-            self._draft = _Draft(parser, pieces, [*self._space])
+        elif state is State.REASONING and calls and not self._held_calls and self._may_open_call(calls, marker):
+            self._held_calls = _HeldCalls(self._expected, self._space)
             self._space, self._trimming = [], False
-            self._draft.add(marker)
-        elif state is State.REASONING and self._draft:
+            self._held_calls.add(marker)
+        elif state is State.REASONING and self._held_calls:
             self._plain(marker)
         elif thinking and marker == thinking.opener and self._may_reason(thinking):
             self._release()
@@ -165,23 +164,23 @@ class Parser:
     def _begins_line(self) -> bool:
         return self._trimming or any("\n" in space for space in self._space)
 
-    def _may_draft(self, calls: CallFormat, marker: str) -> bool:
+    def _may_open_call(self, calls: CallFormat, marker: str) -> bool:
         """A marker that is only spoken of stands inside a sentence. One with a bar is a token that no prose has."""
         is_token = "|" in marker or "\uff5c" in marker
         return marker in (*calls.triggers, calls.bare) and (is_token or self._begins_line())
 
     def _release(self) -> None:
         """What was held back is reasoning after all."""
-        if self._draft:
-            text, self._draft = self._hidden.sub("", "".join(self._draft.text)), None
+        if self._held_calls:
+            text, self._held_calls = self._hidden.sub("", "".join(self._held_calls.text)), None
             if kept := text.rstrip():
                 self._give(Reasoning(kept))
             if self.state is State.REASONING:
                 self._space = [text[len(kept) :]]
 
     def _plain(self, text: str) -> None:
-        if self._draft and self.state is State.REASONING:
-            if not self._draft.add(text):
+        if self._held_calls and self.state is State.REASONING:
+            if not self._held_calls.add(text):
                 self._release()
             return
         text = text.lstrip() if self._trimming else text
@@ -207,7 +206,7 @@ class Parser:
         names = expected.tools if expected.allowed is None else expected.allowed
         schemas = {name: tool.parameters for name, tool in expected.tools.items() if name in names}
         takes_others = bool(schemas) and expected.allowed is None and (is_sure or is_first)
-        source, calls = Source(self._markers), Calls(schemas, self._give, is_sure=is_sure, takes_others=takes_others)
+        source, calls = Source(expected.markers), Calls(schemas, self._give, is_sure=is_sure, takes_others=takes_others)
         source.feed(start)
         self.state, self._opener, self._reading = State.CALL, opener, (source, calls, form.reader(source, calls))
 
@@ -224,7 +223,7 @@ class Parser:
         except (StopIteration, ValueError):
             self._reading = None
         if calls.is_open:
-            calls.abandon()
+            calls.abort()
         elif calls.made:
             self._enter(State.TEXT)
             self._after_call = True

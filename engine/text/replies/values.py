@@ -2,8 +2,10 @@
 that a model writes later, so objects and arrays are written here. It is left what remains."""
 
 import json
+from collections.abc import Callable
 
 from engine.errors import GrammarError
+from engine.text.replies.format import Tool
 from engine.text.replies.json_values import encode
 from engine.text.replies.lark import Lark, Member
 from engine.text.replies.pieces import Json
@@ -80,7 +82,7 @@ class Values:
     def _name(self, shapes: list[Shape]) -> str:
         if not shapes:
             raise GrammarError("no value fits a part of it")
-        key = json.dumps([shape.essence() for shape in shapes])
+        key = json.dumps([shape.constraints() for shape in shapes])
         self.lark.count(len(key) // 8)  # an object's properties are in it at every level
         if key not in self._names and not any(map(_has_children, shapes)):  # then all the tools can share its rule
             self._names[key] = self.lark.either(each for shape in shapes for each in self._options(shape))
@@ -137,5 +139,14 @@ def _has_children(shape: Shape) -> bool:
     return bool({"array", "object"} & set(shape.types))
 
 
-def json_arguments(lark: Lark, parameters: Json) -> str:
-    return Values(lark, parameters).arguments()
+def json_call_rule(head: str, tail: str = "") -> Callable[[Lark, Tool], str]:
+    """For a call whose arguments are JSON. In `head`, NAME stands for the tool's name, which needs no escapes."""
+
+    def rule(lark: Lark, tool: Tool) -> str:
+        arguments = Values(lark, tool.parameters).arguments()
+        return f"{lark.literal(head.replace('NAME', tool.name))} {arguments} {lark.literal(tail)}"
+
+    return rule
+
+
+OBJECT_RULE = json_call_rule('{"name": "NAME", "arguments": ', "}")
