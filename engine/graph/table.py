@@ -15,5 +15,5 @@ class OpTable(dict[type[Op], Callable[..., R]]):
     def register(self, entry: F) -> F:
         """Enters a function for the kinds that its parameter `op` is annotated with."""
         kinds = get_type_hints(entry)["op"]
-        self.update(dict.fromkeys(get_args(kinds) or [kinds], entry))  # type: ignore[arg-type]
+        self.update(dict.fromkeys(get_args(kinds) or [kinds], entry))
         return entry

@@ -293,7 +293,7 @@ def test_an_overflow_in_a_norm_is_nan_and_not_zeros(tmp_path, isa):
 
 
 def test_too_little_scratch_is_an_error_on_any_thread(monkeypatch):
-    monkeypatch.setattr("engine.backends.cpu.backend.thread_scratch_bytes", lambda _: 64)
+    monkeypatch.setattr("engine.backends.cpu.backend.scratch_bytes", lambda *_: (1 << 26, 64))
     with pytest.raises(RuntimeError, match="more scratch than was planned"):
         load(tiny_gguf("llama"), threads=4)
 

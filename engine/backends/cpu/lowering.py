@@ -108,5 +108,5 @@ def _convolution(memory: Operands, op: ops.Convolution) -> _native.Op:
 
 @LOWERINGS.register
 def _route(memory: Operands, op: ops.Route) -> _native.Op:
-    scoring = op.logits, op.scoring == "sigmoid", op.bias or []
+    scoring = op.logits, op.scoring == "sigmoid", memory.floats(op.bias).tolist() if op.bias else []
     return _namesake(memory, op, op.out, *scoring, *astuple(op.groups), op.normalise, op.scale)
