@@ -12,7 +12,7 @@ from engine.units import format_bytes
 class _TextReader(Reader):
     """PyYAML's decoder, which reads UTF-8, and UTF-16 with its BOM. Unlike YAML, a text may hold form feeds."""
 
-    NON_PRINTABLE = re.compile("\0")
+    NON_PRINTABLE = re.compile("\0")  # type: ignore[misc]
 
 
 def read_text(path: Path, max_bytes: int, remedy: str) -> str:
