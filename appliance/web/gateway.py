@@ -79,7 +79,7 @@ def gateway(services: Services, secret: str) -> Blueprint:
             return describe(services.offers.get(name))
 
     @routes.post("/<path:route>")
-    def forward(route: str) -> Response:
+    def relay(route: str) -> Response:
         owner, client = caller(), current_client()
         # Only the admin has a session.
         tenant = tenants.tenant_of(presented_key() or services.keys.admin_key(), secret)
@@ -102,8 +102,8 @@ def gateway(services: Services, secret: str) -> Blueprint:
                 is_stream = fields.get("stream") is True
                 del fields  # they can take a hundred times the body's bytes, and the reply may take minutes
             count = partial(services.keys.record, owner, requests=1)
-            relay = Relay(name, f"/v1/{quote(route)}", body, tenant, client, address, count, charge)
-            response = _answer(relay, cleanup, is_stream=is_stream)
+            relayed = Relay(name, f"/v1/{quote(route)}", body, tenant, client, address, count, charge)
+            response = _answer(relayed, cleanup, is_stream=is_stream)
             if response.is_streamed:
                 response.call_on_close(cleanup.pop_all().close)
             return response
