@@ -92,7 +92,9 @@ def gateway(services: Services, secret: str) -> Blueprint:
             body = limit.admit(tenant, cleanup)
             with parsing.of(tenant, client.has_left), _refusals():
                 fields = _parse(body)
-                name, address = cleanup.enter_context(services.models.request(fields["model"], is_admins=owner == ADMIN))
+                name, address = cleanup.enter_context(
+                    services.models.request(fields["model"], is_admins=owner == ADMIN)
+                )
                 # No model is loaded, or unloaded, only to refuse it. One that is ready speaks for its own version.
                 if request.path not in POSTED_TO and services.models.get(name).state != "ready":
                     cause = f"there is no route {request.path:.80}"
