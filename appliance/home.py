@@ -7,7 +7,6 @@ import os
 import re
 import secrets
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -21,9 +20,23 @@ FOLDERS = ("models", "logs", "downloads", "sockets", "containers", "kernel-cache
 RuntimeChoice = Literal["auto", "docker", "process"]
 
 
-@dataclass(frozen=True)
 class Home:
-    path: Path
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.store_file = path / "moebox.db"
+        self.key_file = path / "admin.key"
+        self.session_file = path / "session.key"
+        self.address_file = path / "daemon.url"
+        self.sockets = path / "sockets"
+        self.profiles = path / "profiles"
+        self.probes = path / "probes"
+        self.promises = path / "promises"
+        self.containers = path / "containers"
+        self.cores_file = path / "cores.lock"
+        self.cards_file = path / "cards.json"
+        self.card_speeds_file = path / "card-speeds.json"
+        self.models = path / "models"
+        self.downloads = path / "downloads"
 
     @classmethod
     def from_environment(cls) -> "Home":
@@ -34,60 +47,12 @@ class Home:
         except RuntimeError as error:
             raise MoeboxError(f"{path} is in no known user's home", "set MOEBOX_HOME to a full path") from error
 
-    @property
-    def store_file(self) -> Path:
-        return self.path / "moebox.db"
-
-    @property
-    def key_file(self) -> Path:
-        return self.path / "admin.key"
-
-    @property
-    def session_file(self) -> Path:
-        return self.path / "session.key"
-
-    @property
-    def address_file(self) -> Path:
-        return self.path / "daemon.url"
-
-    @property
-    def sockets(self) -> Path:
-        return self.path / "sockets"
-
-    @property
-    def profiles(self) -> Path:
-        return self.path / "profiles"
-
-    @property
-    def probes(self) -> Path:
-        return self.path / "probes"
-
-    @property
-    def promises(self) -> Path:
-        return self.path / "promises"
-
-    @property
-    def containers(self) -> Path:
-        return self.path / "containers"
-
-    @property
-    def cores_file(self) -> Path:
-        return self.path / "cores.lock"
-
-    @property
-    def cards_file(self) -> Path:
-        return self.path / "cards.json"
-
-    @property
-    def card_speeds_file(self) -> Path:
-        return self.path / "card-speeds.json"
-
     def new_container_folder(self, name: str) -> Path:
         """Its name is the container's too."""
         return self.containers / f"moebox-{_readable(name)}-{secrets.token_hex(4)}"
 
     def model_file(self, name: str) -> Path:
-        return self.path / "models" / f"{_stem(name)}.gguf"
+        return self.models / f"{_stem(name)}.gguf"
 
     def log_file(self, name: str) -> Path:
         return self.path / "logs" / f"{_stem(name)}.log"
@@ -96,7 +61,7 @@ class Home:
         return self.path / "kernel-caches" / _stem(name)
 
     def download_folder(self, name: str) -> Path:
-        return self.path / "downloads" / _stem(name)
+        return self.downloads / _stem(name)
 
     def restore(self) -> None:
         """Makes what workers need and is not there, and requires that it can be written."""

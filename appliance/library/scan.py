@@ -13,7 +13,6 @@ from appliance.home import Home, read_line, write_line
 from appliance.library.fetch import in_place
 from appliance.library.names import as_name, default_name
 from appliance.library.refs import Ref, full_path, parse_ref, trimmed
-from appliance.library.unfinished import downloads_folder
 from appliance.library.views import FolderView, ScanView, Skipped
 from appliance.store import Store, StoredModel
 from appliance.views import Failure
@@ -150,7 +149,7 @@ def _walk(top: Path, home: Home, faults: dict[Path, MoeboxError]) -> Iterator[Pa
     """One file of each thing that may be a model. Links are followed, but not twice to one folder."""
     if not _names(top):
         raise MoeboxError(f"{top} is empty", MOUNT)
-    pending, visited, entries = [top], set(map(os.path.realpath, (home.path, downloads_folder(home)))), 0
+    pending, visited, entries = [top], set(map(os.path.realpath, (home.path, home.downloads))), 0
     while pending:
         folder = pending.pop()
         if (real := os.path.realpath(folder)) in visited and folder != top:

@@ -12,7 +12,7 @@ from appliance.library.hubs.hub import Gone, Hub, Listing
 from appliance.library.quants import name_quants, no_model
 from appliance.library.recommend import quality
 from appliance.library.remote import REQUESTS, RemoteModels, runnable_graph
-from appliance.library.unfinished import all_records, downloads_folder, unfinished
+from appliance.library.unfinished import all_records, unfinished
 from appliance.library.views import QuantView, RepoView
 from appliance.views import Failure
 from engine.convert.encoding import KINDS
@@ -76,8 +76,7 @@ def survey(hub: Hub, listing: Listing, look: Look, publish: Callable[[RepoView],
 
 def with_disk_room(view: RepoView, home: Home) -> RepoView:
     """What an unfinished pull has saved needs no more room."""
-    folder = downloads_folder(home)
-    free = shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists())).free
+    free = shutil.disk_usage(next(each for each in (home.downloads, *home.downloads.parents) if each.exists())).free
     saved = {each.source.lower(): unfinished(home, each.name).progress().done_bytes for each in all_records(home)}
 
     def checked(row: QuantView) -> QuantView:

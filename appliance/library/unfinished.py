@@ -1,7 +1,6 @@
 """An unfinished pull's folder: a record of what it is fetching, and the bytes so far."""
 
 import contextlib
-from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -30,13 +29,9 @@ class PullRecord(View):
     is_settled: bool = False  # whether the pin is this pull's, and not an earlier one's
 
 
-@dataclass(frozen=True)
 class PullFolder:
-    folder: Path
-
-    @property
-    def files(self) -> Path:
-        return self.folder / "files"
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.files = folder, folder / "files"
 
     def record(self) -> PullRecord | None:
         with contextlib.suppress(OSError, ValidationError):
@@ -78,12 +73,8 @@ def unfinished(home: Home, name: str) -> PullFolder:
     return PullFolder(home.download_folder(name))
 
 
-def downloads_folder(home: Home) -> Path:
-    return home.download_folder("").parent
-
-
 def all_records(home: Home) -> list[PullRecord]:
-    return [record for folder in sorted(downloads_folder(home).glob("*")) if (record := PullFolder(folder).record())]
+    return [record for folder in sorted(home.downloads.glob("*")) if (record := PullFolder(folder).record())]
 
 
 def _identity(file: RemoteFile) -> tuple[str, str]:

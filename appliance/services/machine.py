@@ -39,7 +39,7 @@ class MachineService:
         return self._supervisor.warnings()
 
     def use(self) -> MachineUse:
-        folder = self._home.model_file("any").parent
+        folder = self._home.models
         try:
             disk = shutil.disk_usage(folder)
         except OSError as error:

@@ -6,7 +6,6 @@ import shutil
 import signal
 import threading
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
 from docker import APIClient
@@ -25,22 +24,12 @@ REMOVE_AGAIN_SECONDS = 2
 ASK_SECONDS = 5
 
 
-@dataclass(frozen=True)
 class Folder:
-    path: Path
-
-    @property
-    def spec(self) -> Path:
-        return self.path / "spec.json"
-
-    @property
-    def shared(self) -> Path:
-        """The only part that the worker can write."""
-        return self.path / "run"
-
-    @property
-    def bookmark(self) -> Path:
-        return self.path / "log.bookmark"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.spec = path / "spec.json"
+        self.shared = path / "run"  # the only part that the worker can write
+        self.bookmark = path / "log.bookmark"
 
     def delete(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)

@@ -68,11 +68,11 @@ class DockerRuntime:
                 survivors.append(
                     Survivor(worker, labels.get(DIGEST_LABEL, ""), plan, labels.get(CAUSE_LABEL) == "request")
                 )
-                kept.add(folder)
+                kept.add(folder.path)
             else:
                 worker.remove()
-        for folder in set(map(Folder, self._home.containers.iterdir())) - kept:
-            folder.delete()
+        for path in set(self._home.containers.iterdir()) - kept:
+            Folder(path).delete()
         return survivors
 
     def start(self, model: StoredModel, plan: Plan, log: Log) -> ContainerWorker:
