@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
-from appliance.disk import DiskFault, require_writable
+from appliance.errors import DiskFault, require_writable
 from engine.errors import MoeboxError
 
 DEFAULT_HOST = "127.0.0.1"

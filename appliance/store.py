@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from appliance.disk import DiskFault
-from appliance.errors import Conflict
+from appliance.errors import Conflict, DiskFault
 from appliance.settings.policy import Policy
 from appliance.store_file import NEWER_STORE, explained, open_store
 from engine.errors import MoeboxError

@@ -8,8 +8,7 @@ import tempfile
 from collections.abc import Iterator, Set
 from pathlib import Path
 
-from appliance.disk import FULL, DiskFault, require_writable
-from appliance.errors import Unavailable
+from appliance.errors import FULL, DiskFault, Unavailable, require_writable
 from appliance.migrations import MIGRATIONS
 from engine.errors import MoeboxError
 from engine.units import MIB

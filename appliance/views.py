@@ -27,10 +27,6 @@ class Failure(View):
     def of(cls, error: MoeboxError) -> "Failure":
         return cls(cause=error.cause, remedy=error.remedy)
 
-    @classmethod
-    def of_bug(cls, error: Exception) -> "Failure":
-        return cls(cause=f"Moebox met a bug ({error!r:.300})", remedy="report it, with the daemon's output")
-
 
 class Progress(View):
     done_bytes: int = 0

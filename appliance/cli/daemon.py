@@ -14,7 +14,7 @@ from appliance.allocator import give_back_large_blocks
 from appliance.config.applied import Applied
 from appliance.config.declaration import Declaration, Launch
 from appliance.config.file import read_config
-from appliance.disk import DiskFault
+from appliance.errors import DiskFault
 from appliance.hardware.known_cards import card_warnings
 from appliance.home import DEFAULT_HOST, DEFAULT_PORT, Home, RuntimeChoice, keep_key, key_from_environment, write_line
 from appliance.outage import Outage

@@ -1,13 +1,12 @@
 """Surveys repos in the background, and keeps the latest results, so that no request waits for a hub."""
 
 import gc
-import logging
 import threading
 import time
 from dataclasses import dataclass
 from functools import partial
 
-from appliance.errors import Throttled
+from appliance.errors import Throttled, as_moebox_error
 from appliance.hardware.detect import Detect
 from appliance.home import Home
 from appliance.library.hubs import open_hub
@@ -18,14 +17,11 @@ from appliance.library.survey import survey
 from appliance.library.views import RepoView
 from appliance.planning.snapshot import vacant
 from appliance.views import Failure
-from engine.errors import MoeboxError
 
 KEPT_REPOS = 32
 MOST_AT_ONCE = 4
 FRESH_SECONDS = 600
 FAILED_SECONDS = 5  # long enough for whoever is polling to see a failure, and then a token may have been given
-
-log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -76,11 +72,9 @@ class Picker:
                 view = survey(hub, listing, self._look, lambda view: setattr(entry, "view", view))
         except Interrupted:
             return
-        except MoeboxError as error:
-            view = RepoView(ref=str(repo), state="failed", failure=Failure.of(error))
         except Exception as error:
-            log.exception("the survey of %s met a bug", repo)
-            view = RepoView(ref=str(repo), state="failed", failure=Failure.of_bug(error))
+            failure = Failure.of(as_moebox_error(error, f"the survey of {repo}"))
+            view = RepoView(ref=str(repo), state="failed", failure=failure)
         is_whole = view.state == "done" and all(row.state != "unread" for row in view.quants)
         with self._lock:
             entry.view, entry.connection = view, None

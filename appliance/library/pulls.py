@@ -10,8 +10,7 @@ import shutil
 import threading
 from collections.abc import Iterator
 
-from appliance.disk import DiskFault
-from appliance.errors import Conflict, NotFound
+from appliance.errors import Conflict, DiskFault, NotFound, as_moebox_error
 from appliance.hardware.detect import Detect
 from appliance.home import Home
 from appliance.library.fetch import Fetch, NoSpace
@@ -229,13 +228,10 @@ class Pulls:
             self._store.add_model(Fetch(parse_ref(source), name, self._home, self._host, job, others_need).run())
         except Interrupted:
             return self._stopping.get(job, "running"), None
-        except MoeboxError as error:
-            return "failed", error
         except OSError as error:
             return "failed", DiskFault.of(f"use {error.filename or self._home.path}", error)
         except Exception as error:
-            log.exception("the pull of %s met a bug", source)
-            return "failed", MoeboxError(**dict(Failure.of_bug(error)))
+            return "failed", as_moebox_error(error, f"the pull of {source}")
         return "done", None
 
     def _try_again(self, job: Job, failures: int) -> None:

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from appliance.errors import as_moebox_error
 from appliance.home import Home, read_line, write_line
 from appliance.library.fetch import in_place
 from appliance.library.names import as_name, default_name
@@ -77,11 +78,10 @@ class Scanner:
             view = FolderView(path=escaped(str(folder)))
             try:
                 view = view.model_copy(update=self._scan(folder, is_named))
-            except MoeboxError as error:
-                view = view.model_copy(update={"failure": Failure.of(error)})
             except Exception as error:
-                log.exception("the scan of %s met a bug", view.path)
-                view = view.model_copy(update={"failure": Failure.of_bug(error)})
+                view = FolderView(
+                    path=view.path, failure=Failure.of(as_moebox_error(error, f"the scan of {view.path}"))
+                )
             for failure in filter(None, (view.failure, *(each.failure for each in view.skipped))):
                 log.warning("the scan left something out: %s: %s", failure.cause, failure.remedy)
             with self._lock:

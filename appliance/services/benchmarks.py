@@ -7,7 +7,7 @@ import time
 
 from pydantic import Field
 
-from appliance.errors import Conflict
+from appliance.errors import Conflict, as_moebox_error
 from appliance.hardware.card_speeds import record_benchmark
 from appliance.home import Home
 from appliance.services.lookup import find
@@ -109,11 +109,9 @@ class BenchmarkService:
     def _run(self, job: BenchmarkJob) -> None:
         try:
             result = self._supervisor.benchmark(job.model)
-        except MoeboxError as error:
-            self._finish(job, state="failed", failure=Failure.of(error))
         except Exception as error:
-            log.exception("the benchmark of %s met a bug", job.model)
-            self._finish(job, state="failed", failure=Failure.of_bug(error))
+            failure = Failure.of(as_moebox_error(error, f"the benchmark of {job.model}"))
+            self._finish(job, state="failed", failure=failure)
         else:
             measured = Speeds(prefill_tps=result.prefill_tps, decode_tps=result.decode_tps)
             warnings = (DISTURBED,) if result.disturbed else ()

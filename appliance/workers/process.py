@@ -8,7 +8,7 @@ import threading
 from pathlib import Path
 
 from appliance.children import start_child
-from appliance.disk import DiskFault
+from appliance.errors import DiskFault
 from appliance.hardware.detect import Detect
 from appliance.home import Home
 from appliance.store import StoredModel

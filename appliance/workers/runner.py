@@ -9,12 +9,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from appliance.errors import as_moebox_error
 from appliance.home import Home
 from appliance.outage import Outage
 from appliance.planning.reservations import Reservation
 from appliance.planning.snapshot import plan_input, reserve, take_snapshot, vram_was_taken
 from appliance.store import StoredModel
-from appliance.views import Failure
 from appliance.workers import placement
 from appliance.workers.actions import CheckFiles, Divide, Effect, Note, Start
 from appliance.workers.failures import Failures, NoRoom, VramShortage
@@ -67,12 +67,8 @@ class Runner:
         def run() -> None:
             try:
                 outcome = work(self.loop.state.workers[name].model)
-            except MoeboxError as error:
-                outcome = _ended(error)
             except Exception as error:
-                log.exception("the supervisor of %s met a bug", name)
-                failure = Failure.of_bug(error)
-                outcome = _ended(MoeboxError(failure.cause, failure.remedy))
+                outcome = _ended(as_moebox_error(error, f"the supervisor of {name}"))
             self.loop.update(name, outcome)
 
         threading.Thread(target=run, name=f"run {name}", daemon=True).start()

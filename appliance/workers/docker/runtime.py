@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from appliance.disk import DiskFault
+from appliance.errors import DiskFault
 from appliance.hardware.detect import Detect, detect_host, detect_machine
 from appliance.hardware.gpu_choice import images_that_run
 from appliance.hardware.profile_files import all_profiles

@@ -7,8 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from appliance.disk import DiskFault
-from appliance.errors import Conflict
+from appliance.errors import Conflict, DiskFault
 from appliance.library import download, partial, pulls
 from appliance.library.refs import parse_ref
 from appliance.library.unfinished import unfinished
