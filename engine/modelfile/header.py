@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
+from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFReader, GGUFValueType
 
 from engine.errors import MoeboxError
 from engine.modelfile.foreign_types import foreign_type
@@ -33,19 +33,7 @@ MAX_NAME_BYTES = 256
 SHORT_TEXT_BYTES = 256  # longer strings stay bytes until they are wanted: decoding can make them four times as large
 FIRST_READ = MIB // 16  # enough for any shard but the first
 
-SCALAR_FORMATS: dict[int, str] = {
-    GGUFValueType.UINT8: "<B",
-    GGUFValueType.INT8: "<b",
-    GGUFValueType.UINT16: "<H",
-    GGUFValueType.INT16: "<h",
-    GGUFValueType.UINT32: "<I",
-    GGUFValueType.INT32: "<i",
-    GGUFValueType.UINT64: "<Q",
-    GGUFValueType.INT64: "<q",
-    GGUFValueType.FLOAT32: "<f",
-    GGUFValueType.FLOAT64: "<d",
-    GGUFValueType.BOOL: "<?",
-}
+NUMBER_TYPES = {int(kind): np.dtype(each) for kind, each in GGUFReader.gguf_scalar_to_np.items()}
 
 
 @dataclass(frozen=True)
@@ -213,8 +201,9 @@ def _read_keys(cursor: _Cursor) -> Iterator[tuple[str, Value]]:
 
 def _read_value(cursor: _Cursor, key: str) -> Value:
     kind = cursor.scalar("<I")
-    if kind in SCALAR_FORMATS:
-        return cursor.scalar(SCALAR_FORMATS[kind])
+    if kind in NUMBER_TYPES:
+        number: float = np.frombuffer(cursor.take(NUMBER_TYPES[kind].itemsize), NUMBER_TYPES[kind]).item()
+        return number
     if kind == GGUFValueType.STRING:
         text = cursor.text(MAX_HEADER_BYTES)
         return text if len(text) > SHORT_TEXT_BYTES else text.decode(errors="replace")
@@ -222,8 +211,8 @@ def _read_value(cursor: _Cursor, key: str) -> Value:
         kind = cursor.scalar("<I")
         if kind == GGUFValueType.STRING:
             return cursor.strings()
-        if kind in SCALAR_FORMATS:
-            dtype = np.dtype(SCALAR_FORMATS[kind])
+        if kind in NUMBER_TYPES:
+            dtype = NUMBER_TYPES[kind]
             count = cursor.length("numbers", least_bytes=dtype.itemsize, limit=MAX_HEADER_BYTES)
             return np.frombuffer(cursor.take(count * dtype.itemsize), dtype)
     raise cursor.damaged(f"the key {key!r} holds values of type {kind}")

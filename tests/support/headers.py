@@ -13,7 +13,7 @@ from gguf import GGUFValueType as Kind
 
 from engine.errors import MoeboxError
 from engine.families import FAMILIES, build_graph
-from engine.modelfile.header import SCALAR_FORMATS
+from engine.modelfile.header import NUMBER_TYPES
 from engine.modelfile.metadata import PackedStrings
 from engine.modelfile.model import open_model
 from engine.modelfile.shards import shard_path
@@ -154,7 +154,7 @@ def _entry(name, value):
     if isinstance(value, PackedStrings):
         return key(name, Kind.ARRAY, struct.pack("<IQ", Kind.STRING, value.count) + value.data)
     array = np.asarray(value)
-    kind = next(kind for kind, layout in SCALAR_FORMATS.items() if np.dtype(layout) == array.dtype)
+    kind = next(kind for kind, dtype in NUMBER_TYPES.items() if dtype == array.dtype)
     if array.ndim:
         return key(name, Kind.ARRAY, struct.pack("<IQ", kind, len(array)) + array.tobytes())
     return key(name, kind, array.tobytes())
