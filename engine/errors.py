@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
 EXIT_REFUSED = 2  # the status of a command that ends in a MoeboxError
 
@@ -20,6 +21,10 @@ class MoeboxError(Exception):
 
     def __str__(self) -> str:
         return f"{self.cause}: {self.remedy}"
+
+
+def unreadable(path: Path, error: OSError) -> MoeboxError:
+    return MoeboxError(f"cannot read {path} ({error.strerror or error})", "check the path and its permissions")
 
 
 def has_controls(text: str) -> bool:

@@ -13,7 +13,7 @@ from appliance.library.job import Job
 from appliance.library.refs import AUTO
 from engine.convert.checkpoint import checkpoint_files
 from engine.convert.encoding import KINDS
-from engine.convert.families import check_config
+from engine.convert.families import parse_config
 from engine.errors import MoeboxError
 from engine.modelfile.checkpoints import CONFIG, DEFAULT_KIND
 from engine.units import MIB
@@ -39,7 +39,7 @@ def read_checkpoint(hub: Hub, listing: Listing) -> tuple[dict[str, Any], list[Re
             config = json.loads(hub.read(file, 0, file.size))
     if not isinstance(config, dict):
         raise MoeboxError(f"the {CONFIG} of {listing.repo} is not a model's configuration", "pull another repo")
-    check_config(config)
+    parse_config(config)
     return config, [listing.files[path] for path in checkpoint_files(listing.files)]
 
 

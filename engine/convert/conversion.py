@@ -12,14 +12,14 @@ import numpy as np
 from gguf import GGML_QUANT_VERSION, GGUFWriter, LlamaFileType
 
 from engine.convert.checkpoint import Checkpoint, checkpoint_files, shard_names
-from engine.convert.documents import read_json, unreadable
+from engine.convert.documents import read_json
 from engine.convert.encoding import Tensor
 from engine.convert.families import parse_config
-from engine.convert.families.quantization import BlockFp8
+from engine.convert.families.fields import BlockFp8
 from engine.convert.sampling import add_sampling
 from engine.convert.shards import read_shard
 from engine.convert.vocabulary import add_vocabulary
-from engine.errors import MoeboxError
+from engine.errors import MoeboxError, unreadable
 from engine.modelfile.mapping import Progress
 from engine.settings import OutputType
 from engine.units import format_bytes

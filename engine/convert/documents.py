@@ -6,7 +6,7 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from engine.errors import MoeboxError
+from engine.errors import MoeboxError, unreadable
 from engine.units import MIB, format_bytes
 
 DOWNLOAD_AGAIN = "download the checkpoint again"
@@ -24,10 +24,6 @@ D = TypeVar("D", bound=Document)
 
 def damaged(name: object, problem: object) -> MoeboxError:
     return MoeboxError(f"{name} is damaged ({problem})", DOWNLOAD_AGAIN)
-
-
-def unreadable(path: Path, error: OSError) -> MoeboxError:
-    return MoeboxError(f"cannot read {path} ({error.strerror or error})", "check the path and its permissions")
 
 
 def read_text(path: Path) -> str:

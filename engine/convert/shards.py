@@ -11,9 +11,9 @@ from typing import BinaryIO
 
 from safetensors import SafetensorError, safe_open
 
-from engine.convert.documents import DOWNLOAD_AGAIN, refuse_lfs_pointer, unreadable
+from engine.convert.documents import DOWNLOAD_AGAIN, refuse_lfs_pointer
 from engine.convert.weights import FP8, Weight
-from engine.errors import MoeboxError
+from engine.errors import MoeboxError, unreadable
 
 _TORCH_TYPES = {"torch.float32": "F32", "torch.float16": "F16", "torch.bfloat16": "BF16", "torch.float8_e4m3fn": FP8}
 _PICKLE_START = b"\x80\x02\x8a\x0a"  # torch's format before 1.6

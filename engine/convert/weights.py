@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.convert.documents import unreadable
-from engine.errors import MoeboxError
+from engine.errors import MoeboxError, unreadable
 
 Rows = NDArray[np.float32]
 

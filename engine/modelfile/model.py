@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from engine.errors import MoeboxError
+from engine.errors import MoeboxError, unreadable
 from engine.modelfile.checkpoints import refuse_checkpoint
 from engine.modelfile.header import Header, Tally, TensorInfo, read_header
 from engine.modelfile.kinds import Companion, refuse_companion, refuse_drafting_layers
@@ -39,7 +39,7 @@ def open_model(path: Path) -> ModelFile:
                 refuse_checkpoint(path.parent)
             raise
     except OSError as error:
-        raise _unreadable(path, error) from error
+        raise unreadable(path, error) from error
 
 
 def read_model(path: Path, read: Callable[[Path, Tally], Header], exists: Callable[[Path], bool]) -> ModelFile:
@@ -89,7 +89,7 @@ def _read_file_header(path: Path, tally: Tally) -> Header:
             size = os.fstat(descriptor).st_size
             return read_header(lambda offset, length: os.pread(descriptor, length, offset), size, str(path), tally)
     except OSError as error:
-        raise _unreadable(path, error) from error
+        raise unreadable(path, error) from error
 
 
 def _only_model(folder: Path) -> ModelFile:
@@ -142,7 +142,3 @@ def _scan(folder: Path, place: str, companions: list[str]) -> tuple[ModelFile | 
 def _listed(items: Sequence[str], between: str = ", ") -> str:
     more = [f"and {len(items) - MOST_LISTED:,} more"] if len(items) > MOST_LISTED else []
     return between.join([*items[:MOST_LISTED], *more])
-
-
-def _unreadable(path: Path, error: OSError) -> MoeboxError:
-    return MoeboxError(f"cannot read {path} ({error.strerror})", "check the path and its permissions")

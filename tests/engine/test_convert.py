@@ -20,7 +20,7 @@ import transformers
 
 from engine.convert.checkpoint import checkpoint_files
 from engine.convert.conversion import convert
-from engine.convert.families import check_config
+from engine.convert.families import parse_config
 from engine.errors import MoeboxError
 from engine.modelfile.model import open_model
 from engine.scheduler.defaults import model_sampling
@@ -266,9 +266,9 @@ def test_an_index_cannot_reach_outside_its_folder(folder, out):
 )
 def test_a_config_is_refused_before_any_weight(originals, changes, message):
     config = json.loads((originals["llama"] / "config.json").read_text())
-    check_config(config)
+    parse_config(config)
     with pytest.raises(MoeboxError, match=message):
-        check_config(config | changes)
+        parse_config(config | changes)
 
 
 def test_only_the_needed_files_are_asked_for():

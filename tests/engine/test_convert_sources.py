@@ -16,7 +16,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from engine.convert.checkpoint import checkpoint_files
 from engine.convert.conversion import convert
-from engine.convert.families import check_config
+from engine.convert.families import parse_config
 from engine.errors import MoeboxError
 from engine.modelfile.model import open_model
 from tests.support import ggufs, telechat
@@ -151,9 +151,9 @@ def test_yarn_added_by_hand_beside_rope_parameters_keeps_their_base(folder):
 )
 def test_what_gguf_cannot_express_is_refused_by_name(family, changes, message):
     config = FAMILIES.get(family, telechat.CONFIG) | {"model_type": family}
-    check_config(config)
+    parse_config(config)
     with pytest.raises(MoeboxError, match=message):
-        check_config(config | changes)
+        parse_config(config | changes)
 
 
 def fp8_pair(folder, block):

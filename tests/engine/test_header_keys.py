@@ -9,7 +9,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from engine.convert.conversion import convert
-from engine.convert.families import check_config
+from engine.convert.families import parse_config
 from engine.errors import MoeboxError
 from engine.families import build_graph
 from engine.graph.ops import Attention
@@ -215,7 +215,7 @@ def test_every_key_that_the_converter_writes_is_known(family):
 )
 def test_a_field_that_cannot_be_followed_is_refused_by_name(family, changes, message):
     with pytest.raises(MoeboxError, match=message):
-        check_config(FAMILIES[family] | {"model_type": family} | changes)
+        parse_config(FAMILIES[family] | {"model_type": family} | changes)
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3", "gemma4_text+small"])

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from engine.convert.conversion import convert
-from engine.convert.families import check_config
+from engine.convert.families import parse_config
 from engine.errors import MoeboxError
 from engine.families import build_graph
 from engine.graph.caches import FULL, RECURRENT, CacheGroup
@@ -152,6 +152,6 @@ def test_a_file_that_cannot_run_is_named_from_the_header(tmp_path, family, keys,
 )
 def test_a_checkpoint_that_cannot_be_converted_is_named_from_its_config(family, changes, message):
     config = FAMILIES[family] | {"model_type": family}
-    check_config(config)
+    parse_config(config)
     with pytest.raises(MoeboxError, match=message):
-        check_config(config | changes)
+        parse_config(config | changes)

@@ -6,13 +6,13 @@ from engine.convert.checkpoint import USE_GGUF
 from engine.convert.documents import parse
 from engine.convert.families.decoder import Decoder
 from engine.convert.families.deepseek import DeepseekV2, DeepseekV3
+from engine.convert.families.fields import METHODS
 from engine.convert.families.gemma4 import Gemma4
 from engine.convert.families.glm4moe import Glm4Moe
 from engine.convert.families.gpt_oss import GptOss
 from engine.convert.families.granitemoe import GraniteMoe
 from engine.convert.families.llama import Llama, Mistral, Mixtral
 from engine.convert.families.minimax_m2 import MinimaxM2
-from engine.convert.families.quantization import METHODS
 from engine.convert.families.qwen import Qwen2, Qwen2Moe, Qwen3, Qwen3Moe
 from engine.convert.families.qwen_hybrid import Qwen3Next, Qwen35, Qwen35Moe
 from engine.convert.families.telechat import TeleChat
@@ -47,6 +47,7 @@ FAMILIES: dict[str, type[Decoder]] = {
 
 
 def parse_config(config: dict[str, Any]) -> Decoder:
+    """Refuses a config.json that cannot be converted, so that no weight need be downloaded to find out."""
     family = config.get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:
         raise MoeboxError(
@@ -61,8 +62,3 @@ def parse_config(config: dict[str, Any]) -> Decoder:
             f"convert the model's original checkpoint, or {USE_GGUF}",
         )
     return parse(FAMILIES[family], FAMILIES[family].text_config(config), "config.json")
-
-
-def check_config(config: dict[str, Any]) -> None:
-    """Refuses a config.json that cannot be converted, so that no weight need be downloaded to find out."""
-    parse_config(config)

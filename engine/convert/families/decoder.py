@@ -11,9 +11,8 @@ from pydantic import model_validator
 from engine.convert.checkpoint import Checkpoint
 from engine.convert.documents import Document
 from engine.convert.encoding import Tensor
-from engine.convert.families.fields import Count, Positive, TokenIds, inexpressible
+from engine.convert.families.fields import Count, Positive, Quantization, TokenIds, inexpressible
 from engine.convert.families.layer import Layer
-from engine.convert.families.quantization import Quantization
 from engine.convert.families.rope import Rope, YarnRope, gather_rope
 from engine.convert.weights import Weight
 from engine.errors import MoeboxError

@@ -1,9 +1,10 @@
-"""The kinds of value in a config.json, and the refusal of one that no GGUF file can carry."""
+"""The kinds of value in a config.json, its quantisations, and the refusal of what no GGUF file can carry."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
+from engine.convert.documents import Document
 from engine.errors import MoeboxError
 
 Count = Annotated[int, Field(gt=0, lt=2**31)]
@@ -17,3 +18,18 @@ def inexpressible(field: str, value: object, wanted: object) -> MoeboxError:
         f"in config.json, {field} is {value!r:.80}, and a GGUF file of this family can express only {wanted}",
         "choose another model",
     )
+
+
+class BlockFp8(Document):
+    quant_method: Literal["fp8"]
+    weight_block_size: tuple[Count, Count]
+    fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
+    activation_scheme: Literal["dynamic"] = "dynamic"
+
+
+class Mxfp4(Document):
+    quant_method: Literal["mxfp4"]
+
+
+METHODS = ("fp8", "mxfp4")
+Quantization = Annotated[BlockFp8 | Mxfp4, Field(discriminator="quant_method")]

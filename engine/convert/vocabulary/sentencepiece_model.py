@@ -6,8 +6,9 @@ from gguf import TokenType
 from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
-from engine.convert.documents import MAX_DOCUMENT_BYTES, damaged, refuse_lfs_pointer, unreadable
+from engine.convert.documents import MAX_DOCUMENT_BYTES, damaged, refuse_lfs_pointer
 from engine.convert.vocabulary.tokens import Token, TokenizerConfig, Vocabulary, unsupported
+from engine.errors import unreadable
 
 
 def read_sentencepiece_model(path: Path, config: TokenizerConfig) -> Vocabulary:
