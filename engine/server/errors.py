@@ -5,6 +5,8 @@ import json
 from engine.errors import MoeboxError
 
 CONTEXT_EXCEEDED = "context_length_exceeded"
+_OPENAI_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_KINDS = _OPENAI_KINDS | {404: "not_found_error", 413: "request_too_large"}
 
 
 class ApiError(MoeboxError):
@@ -17,27 +19,32 @@ class ApiError(MoeboxError):
         self.param = param  # the request's field that is at fault
 
 
+def unsupported(what: str, remedy: str, param: str | None) -> ApiError:
+    return ApiError(400, "unsupported_parameter", f"Moebox does not support {what}", remedy, param)
+
+
+def invalid(param: str, rule: str) -> ApiError:
+    return ApiError(400, "invalid_value", f"{param} is not valid", rule, param)
+
+
+def too_many(param: str, count: int, limit: int) -> ApiError:
+    cause = f"{param} has {count:,} entries, and the limit is {limit:,}"
+    return ApiError(400, "invalid_value", cause, "send fewer", param)
+
+
 def client_left() -> ApiError:
     return ApiError(499, "cancelled", "the client closed its connection", "keep it open until the reply ends")
 
 
 def openai_error(status: int, message: str, code: str | None, param: str | None = None) -> dict[str, object]:
     """The body of an error, in OpenAI's form."""
-    kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-    kind = kinds.get(status, "server_error" if status >= 500 else "invalid_request_error")
+    kind = _OPENAI_KINDS.get(status, "server_error" if status >= 500 else "invalid_request_error")
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 def anthropic_error(status: int, message: str) -> dict[str, object]:
     """The body of an error, in Anthropic's form."""
-    kinds = {
-        401: "authentication_error",
-        403: "permission_error",
-        404: "not_found_error",
-        413: "request_too_large",
-        429: "rate_limit_error",
-    }
-    kind = kinds.get(status, "api_error" if status >= 500 else "invalid_request_error")
+    kind = _ANTHROPIC_KINDS.get(status, "api_error" if status >= 500 else "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from engine.errors import GrammarError
 from engine.scheduler.request import Outcome
-from engine.server.errors import ApiError
+from engine.server.errors import ApiError, client_left
 from engine.server.generation.query import End, Event, Query
 from engine.text.replies.pieces import Arguments, Broken, Reasoning, Text
 
@@ -106,7 +106,7 @@ def _joined(events: list[Event]) -> Iterator[Event]:
 
 def _failure(outcome: Outcome) -> ApiError | None:
     if outcome.reason == "cancelled":
-        return ApiError(499, "cancelled", "the client closed its connection", "keep it open until the reply ends")
+        return client_left()
     error = outcome.error
     if error is None or isinstance(error, ApiError):
         return error

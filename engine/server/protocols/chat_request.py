@@ -4,20 +4,19 @@ from typing import Annotated, ClassVar, Literal, Self, get_args
 
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
+from engine.server.errors import invalid, unsupported
 from engine.server.generation.query import Query
 from engine.server.protocols.choices import ChoicesBody
 from engine.server.protocols.fields import (
-    MAX_MESSAGES,
-    MAX_TOOLS,
     Content,
     Fields,
     JsonFormat,
+    MessageList,
     OpenAiFields,
     Schema,
+    ToolList,
     Turn,
     by_type,
-    invalid,
-    unsupported,
 )
 from engine.server.protocols.parts import placeholder, show
 from engine.server.protocols.refused import Neutral
@@ -122,10 +121,8 @@ class ResponseFormat(JsonFormat):
 class ChatBody(ChoicesBody, OpenAiFields):
     refused: ClassVar[Neutral] = {**ChoicesBody.refused, "add_special_tokens": (False,)}
 
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    tools: list[Annotated[FunctionTool | Hosted, by_type("function", Hosted, function=FunctionTool)]] = Field(
-        default=[], max_length=MAX_TOOLS, fail_fast=True
-    )
+    messages: MessageList[Message] = Field(min_length=1)
+    tools: ToolList[Annotated[FunctionTool | Hosted, by_type("function", Hosted, function=FunctionTool)]] = Field([])
     tool_choice: str | Chosen | Limited = "auto"
     web_search_options: Json | None = None
     response_format: ResponseFormat = ResponseFormat()

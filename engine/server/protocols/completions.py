@@ -6,9 +6,10 @@ from typing import ClassVar
 
 from pydantic import Field, field_validator
 
+from engine.server.errors import unsupported
 from engine.server.generation.query import End, Event, Query
 from engine.server.protocols.choices import ChoicesBody, ChoicesWriter
-from engine.server.protocols.fields import MAX_ALTERNATIVES, unsupported
+from engine.server.protocols.fields import MAX_ALTERNATIVES
 from engine.server.protocols.refused import Neutral
 from engine.server.protocols.writer import token_text
 from engine.text.replies.pieces import Json, Text

@@ -1,7 +1,7 @@
 """How a request's JSON is checked, and the fields that the protocols share."""
 
 from collections.abc import Set
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from engine.server.errors import ApiError
+from engine.server.errors import ApiError, invalid, too_many
 from engine.server.protocols.parts import show
 from engine.server.protocols.refused import Neutral
 from engine.text.replies.pieces import Json
@@ -31,14 +31,6 @@ MAX_NAME_CHARS = 256
 _BUDGETS = "reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"
 
 
-def unsupported(what: str, remedy: str, param: str | None) -> ApiError:
-    return ApiError(400, "unsupported_parameter", f"Moebox does not support {what}", remedy, param)
-
-
-def invalid(param: str, rule: str) -> ApiError:
-    return ApiError(400, "invalid_value", f"{param} is not valid", rule, param)
-
-
 def _join_parts(content: object) -> object:
     return show(content).text if isinstance(content, list) else content
 
@@ -50,6 +42,9 @@ Stops = Annotated[
     BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
 ]
 Schema = Annotated[Json, AfterValidator(check_depth)]
+T = TypeVar("T")
+MessageList = Annotated[list[T], Field(max_length=MAX_MESSAGES, fail_fast=True)]
+ToolList = Annotated[list[T], Field(max_length=MAX_TOOLS, fail_fast=True)]
 
 
 class Fields(BaseModel):
@@ -111,11 +106,6 @@ class JsonFormat(Fields):
         if self.type == "text" and schema is not None:
             raise invalid(param, 'with a schema, its type should be "json_schema"')
         return {"type": "object"} if self.type == "json_object" and schema is None else schema
-
-
-def too_many(param: str, count: int, limit: int) -> ApiError:
-    cause = f"{param} has {count:,} entries, and the limit is {limit:,}"
-    return ApiError(400, "invalid_value", cause, "send fewer", param)
 
 
 def explain(error: ValidationError) -> ApiError:

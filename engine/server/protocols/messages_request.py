@@ -7,20 +7,10 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from engine.server.errors import invalid
 from engine.server.generation.query import Query
 from engine.server.protocols.body import Body
-from engine.server.protocols.fields import (
-    MAX_MESSAGES,
-    MAX_TOOLS,
-    Content,
-    Fields,
-    Part,
-    Schema,
-    Stops,
-    Turn,
-    by_type,
-    invalid,
-)
+from engine.server.protocols.fields import Content, Fields, MessageList, Part, Schema, Stops, ToolList, Turn, by_type
 from engine.server.protocols.parts import show_part
 from engine.server.protocols.tools import Arguments, EarlierCall, Function, Hosted, choose_tools
 from engine.server.protocols.turns import Turns, continued
@@ -121,11 +111,9 @@ class OutputConfig(Fields):
 
 
 class CountBody(Body):
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    messages: MessageList[Message] = Field(min_length=1)
     system: Content = ""
-    tools: list[Annotated[ClientTool | Hosted, by_type("custom", Hosted, custom=ClientTool)]] = Field(
-        default=[], max_length=MAX_TOOLS, fail_fast=True
-    )
+    tools: ToolList[Annotated[ClientTool | Hosted, by_type("custom", Hosted, custom=ClientTool)]] = Field(default=[])
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()

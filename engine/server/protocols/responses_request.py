@@ -6,18 +6,18 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
+from engine.server.errors import unsupported
 from engine.server.generation.query import Query
 from engine.server.protocols.body import Body
 from engine.server.protocols.fields import (
-    MAX_MESSAGES,
-    MAX_TOOLS,
     Content,
     Fields,
     JsonFormat,
+    MessageList,
     OpenAiFields,
+    ToolList,
     Turn,
     by_type,
-    unsupported,
 )
 from engine.server.protocols.parts import placeholder
 from engine.server.protocols.refused import Neutral
@@ -78,7 +78,7 @@ class Output(Recorded):
 class MoreTools(Recorded):
     inert = Recorded.inert | {"role"}
 
-    tools: list[Declared] = Field(max_length=MAX_TOOLS, fail_fast=True)
+    tools: ToolList[Declared]
 
 
 class FoundTools(MoreTools):
@@ -172,13 +172,12 @@ class ReasoningOptions(Fields):
 
 class ResponsesBody(Body, OpenAiFields):
     input: Annotated[
-        list[Item],
-        Field(max_length=MAX_MESSAGES, fail_fast=True),
+        MessageList[Item],
         BeforeValidator(lambda given: [{"role": "user", "content": given}] if isinstance(given, str) else given),
     ]
     instructions: str = ""
     max_output_tokens: int | None = Field(default=None, ge=1)
-    tools: list[Declared] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
+    tools: ToolList[Declared] = Field(default=[])
     tool_choice: str | Chosen | Limited = "auto"
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()

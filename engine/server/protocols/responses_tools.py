@@ -4,9 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated
 
-from pydantic import Field
-
-from engine.server.protocols.fields import MAX_TOOLS, Fields, by_type
+from engine.server.protocols.fields import Fields, ToolList, by_type
 from engine.server.protocols.tools import Function, Hosted, Name, Offered
 from engine.text.replies.format import Tool
 
@@ -34,9 +32,9 @@ class Custom(Offered):
 class Namespace(Fields):
     name: Name
     description: str = ""
-    tools: list[
+    tools: ToolList[
         Annotated[Function | Custom | Hosted, by_type("function", Hosted, function=Function, custom=Custom)]
-    ] = Field(max_length=MAX_TOOLS, fail_fast=True)
+    ]
 
 
 Declared = Annotated[

@@ -6,7 +6,8 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from engine.server.protocols.fields import MAX_NAME_CHARS, MAX_TOOLS, Fields, Schema, invalid, too_many, unsupported
+from engine.server.errors import invalid, too_many, unsupported
+from engine.server.protocols.fields import MAX_NAME_CHARS, MAX_TOOLS, Fields, Schema, ToolList
 from engine.server.protocols.refused import Neutral
 from engine.text.json_text import read_json
 from engine.text.replies.format import Tool
@@ -62,7 +63,7 @@ class Allowed(Fields):
     """A `tool_choice` of OpenAI's that limits the calls to some of the tools."""
 
     mode: Literal["auto", "required"] = "auto"
-    tools: list[Json] = Field(max_length=MAX_TOOLS, fail_fast=True)
+    tools: ToolList[Json]
 
 
 def choose_tools(

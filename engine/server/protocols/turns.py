@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from engine.server.protocols.fields import invalid
+from engine.server.errors import invalid
 from engine.text.dialect import Chat, call_turn
 from engine.text.replies.pieces import Json
 

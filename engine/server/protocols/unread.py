@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from pydantic import AliasChoices
 
-from engine.server.protocols.fields import Fields, Part, unsupported
+from engine.server.errors import unsupported
+from engine.server.protocols.fields import Fields, Part
 from engine.server.protocols.parts import TEXT_PARTS, show_part
 from engine.server.protocols.tools import EarlierCall, Hosted
 
