@@ -20,6 +20,7 @@ from engine.scheduler.prefixes import Lease, PrefixIndex
 from engine.server.generation.choice import Choice
 from engine.server.generation.prompts import Prepared, prepare
 from engine.server.generation.query import Query
+from engine.server.generation.reply import Reply
 from engine.server.http.limits import MAX_HEADERS, MAX_JSON_PARTS
 from engine.server.loading import Loaded
 from engine.server.protocols.chat_request import ChatBody
@@ -131,7 +132,7 @@ def growing(loaded: Loaded, graph: Graph, folder: Path) -> Iterator[tuple[str, i
 
         def work() -> None:
             prepared = Prepared([0], b"", Expected(THINK))
-            choice = Choice(0, query, prepared, loaded.tokenizer, lambda *_: None, lambda: None, lambda: False)
+            choice = Choice(0, Reply(query, 1, lambda: False), prepared, loaded.tokenizer)
             for token in tokens:
                 choice.hear(token)
 

@@ -12,8 +12,7 @@ from engine.planner.plan import Plan
 from engine.scheduler.request import ContextError, Listener, QueueFullError, Request
 from engine.server.errors import CONTEXT_EXCEEDED, ApiError
 from engine.server.generation.choice import Choice
-from engine.server.generation.enforcement import enforced
-from engine.server.generation.prompts import Prepared, prepare, schema_refusals
+from engine.server.generation.prompts import Prepared, enforced, prepare, schema_refusals
 from engine.server.generation.query import Prompt, Query
 from engine.server.generation.reply import Reply
 from engine.server.loading import Loaded
@@ -38,7 +37,7 @@ def _requests(
             400, "invalid_value", f"logit_bias holds token {token}", f"use tokens below {size}", "logit_bias"
         )
     for index in range(query.choices):
-        choice = Choice(index, query, prepared, loaded.tokenizer, reply.send, reply.count, reply.gone)
+        choice = Choice(index, reply, prepared, loaded.tokenizer)
         listener: Listener = choice
         if isinstance(query.prompt, Chat):
             listener = loaded.transcripts.recording(choice, query.prompt, prepared, owner)

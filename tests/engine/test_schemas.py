@@ -7,8 +7,7 @@ import pytest
 
 from engine.errors import MoeboxError
 from engine.modelfile.model import open_model
-from engine.server.generation.enforcement import enforced
-from engine.server.generation.prompts import Prepared
+from engine.server.generation.prompts import Prepared, enforced
 from engine.text import grammar
 from engine.text.dialect import Chat
 from engine.text.grammar import MAX_GRAMMAR_CHARS, MAX_SYMBOLS, Grammars

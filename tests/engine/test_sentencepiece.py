@@ -13,6 +13,7 @@ from engine.scheduler.request import Outcome
 from engine.server.generation.choice import Choice
 from engine.server.generation.prompts import Prepared
 from engine.server.generation.query import Query
+from engine.server.generation.reply import Reply
 from engine.text.dialect import Chat
 from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer
@@ -131,12 +132,12 @@ def test_a_reply_loses_its_first_space_where_it_begins_a_text(tmp_path, config, 
     metadata, own = converted(tmp_path, **config)
     ours = Tokenizer(metadata)
     tokens = ours.encode("[/INST]" if isinstance(prompt, Chat) else prompt, add_special=True)
-    prepared, events = Prepared(tokens, ours.reply_prefix(tokens, chat=isinstance(prompt, Chat))), []
-    choice = Choice(0, Query(prompt), prepared, ours, lambda sent, _: events.extend(sent), lambda: None, lambda: False)
+    prepared = Prepared(tokens, ours.reply_prefix(tokens, chat=isinstance(prompt, Chat)))
+    choice = Choice(0, reply := Reply(Query(prompt), len(tokens), lambda: False), prepared, ours)
     for token in own.encode("the  a", add_bos=True):
         choice.hear(token)
     choice.end(Outcome("stop", 0, 0, 0, 0, 0))
-    assert "".join(event.piece.text for event in events[:-1]) == expected
+    assert "".join(event.piece.text for event in reply.whole()[0]) == expected
 
 
 def test_long_runs(tmp_path):

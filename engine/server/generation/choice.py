@@ -3,13 +3,13 @@
 import codecs
 import math
 import time
-from collections.abc import Callable
 
 from engine.scheduler.request import Listener, Outcome
 from engine.scheduler.sampler import Constraint, Logprobs
 from engine.server.generation.budget import ReasoningBudget
 from engine.server.generation.prompts import Prepared
-from engine.server.generation.query import End, Event, Query, Score
+from engine.server.generation.query import End, Event, Score
+from engine.server.generation.reply import Reply
 from engine.text.replies import parser_for
 from engine.text.replies.parser import State
 from engine.text.replies.pieces import Broken, Call, Piece, Text
@@ -26,17 +26,8 @@ class Choice(Listener):
     no more often than an eye can follow, and a reply that is not streamed wakes it once.
     """
 
-    def __init__(
-        self,
-        index: int,
-        query: Query,
-        prepared: Prepared,
-        tokenizer: Tokenizer,
-        send: Callable[[list[Event], int], None],
-        count: Callable[[], None],
-        gone: Callable[[], bool],
-    ) -> None:
-        self._index, self._send, self._count, self._gone = index, send, count, gone
+    def __init__(self, index: int, reply: Reply, prepared: Prepared, tokenizer: Tokenizer) -> None:
+        self._index, self._reply, query = index, reply, reply.query
         self._tokenizer, self._token_bytes = tokenizer, tokenizer.token_bytes
         self._tags, self._budget = prepared.expected.thinking, query.reasoning_budget
         self._markers = {token: marker.encode() for marker, token in prepared.controls.items()}
@@ -63,12 +54,12 @@ class Choice(Listener):
         return ReasoningBudget(constraint, self._tags, self._tokenizer, is_spent)
 
     def gone(self) -> bool:
-        return self._gone()
+        return self._reply.gone()
 
     def hear(self, token: int, logprobs: Logprobs | None = None) -> bool:
         parser = self._parser
         self._written += 1
-        self._count()
+        self._reply.count()
         if data := self._token_bytes(token):
             data, self._prefix = data.removeprefix(self._prefix), b""
         if parser and parser.state is State.REASONING:
@@ -83,7 +74,7 @@ class Choice(Listener):
             self._take(Text(text))
         if self._events and (now := time.monotonic()) >= self._due:
             self._due = now + SEND_SECONDS
-            self._send(self._events, self._written)
+            self._reply.send(self._events, self._written)
             self._events = []
         return bool(self._stops.stopped or (parser and parser.done))
 
@@ -95,7 +86,7 @@ class Choice(Listener):
         # Only this ending tells every protocol's clients not to run the last call.
         cut = self._broken or (outcome.reason == "length" and not stop)
         end = End("length" if cut else "calls" if self._called else "stop", outcome, stop, self._reasoning_tokens)
-        self._send([*self._events, Event(self._index, end)], outcome.completion_tokens)
+        self._reply.send([*self._events, Event(self._index, end)], outcome.completion_tokens)
 
     def _take(self, piece: Piece) -> None:
         """Stop strings apply to the answer's text alone."""
