@@ -11,14 +11,9 @@ class TenantQuota:
     """
 
     def __init__(self, limit: int) -> None:
-        self._free = self.in_all(limit)
+        self._free = 2 * limit
         self._held: Counter[bytes] = Counter()
         self._lock = threading.Lock()
-
-    @staticmethod
-    def in_all(limit: int) -> int:
-        """The most takers at once, of all tenants together."""
-        return 2 * limit
 
     def take(self, tenant: bytes, count: int = 1) -> bool:
         with self._lock:

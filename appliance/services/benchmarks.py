@@ -15,8 +15,7 @@ from appliance.store import Store
 from appliance.views import Failure, JobView, View
 from appliance.workers.supervisor import Supervisor
 from engine.errors import MoeboxError
-from engine.server.spec import Activity
-from engine.server.stats.benchmark_work import Work, benchmark_work
+from engine.server.spec import Activity, Work, benchmark_work
 
 DISTURBED = "a request came during the benchmark, so the figures may be low"
 

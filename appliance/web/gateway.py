@@ -30,7 +30,7 @@ from engine.server.http.access import presented_key
 from engine.server.http.client import Client, current_client
 from engine.server.http.limits import read_object
 from engine.server.sharing import tenants
-from engine.server.sharing.admission import RequestLimit, TenantLocks
+from engine.server.sharing.tenants import RequestLimit, TenantLocks
 from engine.server.spec import POSTED_TO
 
 MAX_RELAYS = 384  # of one key, for all models together; each holds a thread

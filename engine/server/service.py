@@ -17,9 +17,8 @@ from engine.server.generation.query import Prompt, Query
 from engine.server.generation.reply import Reply
 from engine.server.loading import Loaded
 from engine.server.runner import ModelRunner
-from engine.server.sharing.admission import TenantLocks, require_client
 from engine.server.sharing.core_locks import CoreLocks
-from engine.server.sharing.tenants import cache_salt
+from engine.server.sharing.tenants import TenantLocks, cache_salt, require_client
 from engine.text.dialect import Chat, ToolsError
 from engine.text.grammar import Grammar
 

@@ -4,6 +4,7 @@ A worker outlives an upgrade of its daemon, so a new field of its reports needs 
 meaning. Of its Plan, the next daemon needs only the fields of PlanSummary.
 """
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -18,6 +19,9 @@ DRAIN_SECONDS = 600  # how long running requests may go on after SIGTERM: 6,000 
 POSTED_TO = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens")
 
 Fault = Literal["cuda", "vram_taken", "file"]
+PART_SECONDS = 10  # what each part of a benchmark may take, by the plan's prediction
+PROMPT_TOKENS = range(32, 513)
+REPLY_TOKENS = range(4, 65)
 
 
 class WorkerSpec(Frozen):
@@ -92,3 +96,26 @@ class Benchmark(Frozen):
     prompt_tokens: int
     generated_tokens: int
     disturbed: bool = Field(description="Another request came meanwhile, so the figures are low.")
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a benchmark asks of a model. The daemon follows it in the worker's counters."""
+
+    prompt_tokens: int
+    reply_tokens: int
+
+    def share_done(self, before: Activity, now: Activity) -> float:
+        """Each part counts for half."""
+        prefilled = (now.prefill_tokens - before.prefill_tokens) / self.prompt_tokens
+        generated = (now.generated_tokens - before.generated_tokens) / self.reply_tokens
+        return round(sum(min(max(part, 0), 1) for part in (prefilled, generated)) / 2, 2)
+
+
+def benchmark_work(plan: Plan) -> Work:
+    prompt_tokens = min(_within(PROMPT_TOKENS, plan.prefill_tps), plan.chunk_size, max(1, plan.context - 1))
+    return Work(prompt_tokens, _within(REPLY_TOKENS, plan.decode_tps))
+
+
+def _within(counts: range, tokens_a_second: float) -> int:
+    return min(max(counts[0], int(tokens_a_second * PART_SECONDS)), counts[-1])

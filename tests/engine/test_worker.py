@@ -14,8 +14,7 @@ import pytest
 
 from engine.backends.cuda.device import VramTaken
 from engine.server.service import Service
-from engine.server.spec import Benchmark, WorkerSpec, WorkerStatus
-from engine.server.stats.benchmark_work import benchmark_work
+from engine.server.spec import Benchmark, WorkerSpec, WorkerStatus, benchmark_work
 from engine.settings import Settings
 from tests.support.daemon import wait_for
 from tests.support.serving import child, chunks_of, parrot_gguf, planned, status_of

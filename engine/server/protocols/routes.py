@@ -21,7 +21,7 @@ from engine.server.protocols.messages_request import CountBody
 from engine.server.protocols.responses import ResponsesWriter
 from engine.server.protocols.writer import Writer, encode
 from engine.server.service import Service
-from engine.server.sharing.admission import RequestLimit, TenantLocks
+from engine.server.sharing.tenants import RequestLimit, TenantLocks
 from engine.text.replies.pieces import Json
 
 PROTOCOLS: dict[str, type[Writer[Any]]] = {

@@ -6,8 +6,20 @@ one tenant; it does not read HEADER.
 
 import hashlib
 import hmac
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from weakref import WeakValueDictionary
+
+from engine.errors import MoeboxError
+from engine.quota import TenantQuota
+from engine.server.errors import ApiError, client_left
+from engine.server.http.limits import read_body
+from engine.units import MIB
 
 HEADER = "X-Moebox-Tenant"
+MAX_TENANTS_AT_WORK = 4  # each may take a core, and a template's memory
+BYTES_A_PLACE = MIB  # a larger body takes more of a queue's places, since it is held in memory while it waits
 
 
 def tenant_of(key: str, secret: str) -> bytes:
@@ -18,3 +30,46 @@ def tenant_of(key: str, secret: str) -> bytes:
 def cache_salt(tenant: bytes, chosen: str) -> bytes:
     """A request's own salt can only divide its tenant's cache further."""
     return hashlib.sha256(tenant).digest() + chosen.encode(errors="surrogatepass")
+
+
+class RequestLimit:
+    """Bounds each tenant's requests from first byte to last, while they are read, compiled and answered."""
+
+    def __init__(self, limit: int, full: MoeboxError) -> None:
+        self._places, self._full = TenantQuota(limit), full
+
+    def admit(self, tenant: bytes, cleanup: ExitStack) -> bytes:
+        """Gives the body of the request at hand, which keeps its places until `cleanup` closes."""
+        self._take(tenant, 1, cleanup)  # first, since a body may be slow to come
+        body = read_body(cache=False)
+        if len(body) >= BYTES_A_PLACE:
+            self._take(tenant, len(body) // BYTES_A_PLACE, cleanup)
+        return body
+
+    def _take(self, tenant: bytes, count: int, cleanup: ExitStack) -> None:
+        if not self._places.take(tenant, count):
+            raise ApiError(429, "queue_full", self._full.cause, self._full.remedy)
+        cleanup.callback(self._places.give_back, tenant, count)
+
+
+class TenantLocks:
+    """Takes each tenant's costly work one piece at a time."""
+
+    def __init__(self) -> None:
+        self._at_work = threading.Semaphore(MAX_TENANTS_AT_WORK)
+        self._locks: WeakValueDictionary[bytes, threading.Lock] = WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def of(self, tenant: bytes, disconnected: Callable[[], bool]) -> Iterator[None]:
+        """Waits for its turn, and raises if the client has left by then."""
+        with self._lock:
+            lock = self._locks.setdefault(tenant, threading.Lock())
+        with lock, self._at_work:
+            require_client(disconnected)
+            yield
+
+
+def require_client(disconnected: Callable[[], bool]) -> None:
+    if disconnected():
+        raise client_left()

@@ -8,8 +8,7 @@ from engine.scheduler.request import Listener, Outcome, Request
 from engine.scheduler.sampler import Sampling
 from engine.server.errors import ApiError
 from engine.server.service import Service, refusals
-from engine.server.spec import Benchmark
-from engine.server.stats.benchmark_work import benchmark_work
+from engine.server.spec import Benchmark, benchmark_work
 
 NEVER = -1e9
 
