@@ -1,12 +1,15 @@
-"""SentencePiece's BPE, which joins neighbours into the best-scored piece: `tokenizer.ggml.model` is "llama"."""
+"""BPE over SentencePiece's pieces: by their scores, or by a list of merges."""
 
 import numpy as np
+import tokenizers
 from gguf import TokenType
 from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+from tokenizers import models
 
 from engine.errors import MoeboxError
 from engine.modelfile.metadata import Metadata
+from engine.text.byte_level import read_merges
 
 SPACE = "\u2581"
 BYTE_PIECES = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
@@ -30,6 +33,8 @@ def piece_loss(text: str) -> str:
 
 
 class SentencePiece:
+    """Joins neighbours into the best-scored piece: `tokenizer.ggml.model` is "llama"."""
+
     adds_bos = True
     loss = staticmethod(piece_loss)
     decode = staticmethod(piece_bytes)
@@ -60,9 +65,8 @@ class SentencePiece:
         return self._prefixed and (first or self._scheme != "first")
 
     def _spaced(self, text: str, *, first: bool) -> str:
-        has_one = self._scheme and text.startswith(
-            (" ", SPACE)
-        )  # enough for transformers, though not for SentencePiece
+        # One is enough for transformers, though not for SentencePiece.
+        has_one = self._scheme and text.startswith((" ", SPACE))
         return f" {text}" if text and self.adds_space(first=first) and not has_one else text
 
 
@@ -83,3 +87,25 @@ def _model(ids: dict[str, int], types: list[int], scores: list[float]) -> bytes:
             model.pieces.add(piece=f" {token}", type="CONTROL")
     model.pieces.add(piece=" unknown", type="UNKNOWN")  # required, and never reached past the bytes
     return bytes(model.SerializeToString())
+
+
+class MergedPieces:
+    """Gemma 4's, which has a list of merges: `tokenizer.ggml.model` is "gemma4"."""
+
+    adds_bos = True
+    loss = staticmethod(piece_loss)
+    decode = staticmethod(piece_bytes)
+
+    @staticmethod
+    def check(keys: Metadata) -> None:
+        keys.length("merges")
+
+    def __init__(self, keys: Metadata, ids: dict[str, int], types: list[int]) -> None:
+        require_bytes(keys, ids)
+        self._bpe = tokenizers.Tokenizer(models.BPE(ids, read_merges(keys, ids), byte_fallback=True))
+
+    def encode(self, stretches: list[str]) -> list[list[int]]:
+        return [each.ids for each in self._bpe.encode_batch_fast([text.replace(" ", SPACE) for text in stretches])]
+
+    def adds_space(self, *, first: bool) -> bool:
+        return False

@@ -9,8 +9,7 @@ from engine.modelfile.metadata import Metadata
 from engine.text.byte_level import ByteLevelBpe
 from engine.text.end_tokens import find_end_tokens, special_token
 from engine.text.literals import literal_pattern
-from engine.text.merged_pieces import MergedPieces
-from engine.text.pieces import SentencePiece
+from engine.text.pieces import MergedPieces, SentencePiece
 
 # Each encodes the stretches of plain text between special tokens, and decodes one plain token.
 _MODELS: dict[str, type[ByteLevelBpe | SentencePiece | MergedPieces]] = {
