@@ -38,7 +38,7 @@ def test_an_import_in_the_wrong_direction_breaks_its_contract(tmp_path):
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     wrong = {
         "engine.worker": "appliance.home",
-        "appliance.cli.down": "webui",
+        "appliance.cli.up": "webui",
         "appliance.store": "torch",
         "webui.language": "appliance.cli.table",
         "engine.graph.ops": "engine.planner.plan",

@@ -1,13 +1,15 @@
-"""The CLI's connection to the daemon."""
+"""The CLI's connection to the daemon, and how it follows a job or a model there."""
 
 import contextlib
 import os
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
+from appliance.cli.progress import show_progress, warn
 from appliance.home import DEFAULT_HOST, DEFAULT_PORT, Home, key_from_environment, read_key, read_line
 from appliance.library.refs import absolute_ref
 from engine.errors import MoeboxError
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 START_ONE = "run `moebox up`, or set MOEBOX_URL to a running daemon's address"
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 CONNECT_SECONDS = 10
+POLL_SECONDS = 0.1
 
 
 class DaemonError(MoeboxError):
@@ -121,3 +124,23 @@ def _host(url: str) -> str:
         if parsed.scheme in ("http", "https") and parsed.host and 0 <= (parsed.port or 0) <= 65535:
             return parsed.host
     raise MoeboxError(f"{url!r} is not an address", f"set MOEBOX_URL to one like http://{DEFAULT_HOST}:{DEFAULT_PORT}")
+
+
+def wait(client: Client, route: str, busy: tuple[str, ...]) -> Any:
+    """Shows the progress of a job or a model until it leaves these states. Its failure is raised."""
+    with show_progress() as show:
+        while (item := client.request("GET", route))["state"] in busy:
+            progress = item["progress"] or {}
+            show(item.get("stage", item["state"]), progress.get("done_bytes", 0), progress.get("total_bytes", 0))
+            time.sleep(POLL_SECONDS)
+    if item["failure"]:
+        raise MoeboxError(**item["failure"])
+    return item
+
+
+def wait_until_ready(client: Client, route: str) -> None:
+    model = wait(client, route, ("loading", "stopping"))
+    if model["state"] != "ready":
+        raise MoeboxError(f"{model['name']} was stopped before it was ready", "start it again")
+    warn(*(model["plan"] or {}).get("warnings", ()), *model["degraded"])  # an outdated worker's may be unreadable
+    print(f"{model['name']} is ready at {client.base_url}/v1.")

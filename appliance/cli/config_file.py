@@ -10,10 +10,9 @@ from typing import Annotated
 
 import typer
 
-from appliance.cli.client import Client, NoDaemon, model_route
+from appliance.cli.client import POLL_SECONDS, Client, NoDaemon, model_route, wait
 from appliance.cli.options import AsJson
 from appliance.cli.progress import warn
-from appliance.cli.waiting import POLL_SECONDS, wait
 from appliance.config.declaration import ADMIN, Declaration, DeclaredModel
 from appliance.library.refs import parse_ref
 from engine.errors import MoeboxError

@@ -5,10 +5,9 @@ from typing import Annotated
 
 import typer
 
-from appliance.cli.client import Client, route_of
+from appliance.cli.client import Client, route_of, wait, wait_until_ready
 from appliance.cli.options import AsJson, Name
 from appliance.cli.table import table
-from appliance.cli.waiting import wait, wait_until_ready
 from appliance.settings.policy import Policy, parse_policy
 from engine.errors import MoeboxError
 

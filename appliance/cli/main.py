@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # Each module holds a function named as its command.
 COMMANDS = {
     "up": ("up", "Run the daemon and its console, in the foreground."),
-    "down": ("down", "Stop the workers that a stopped daemon left running in Docker."),
+    "down": ("up", "Stop the workers that a stopped daemon left running in Docker."),
     "search": ("picker", "Search a hub by name, or list the catalog for this machine."),
     "quants": ("picker", "List a repo's quants, with the size, fit and speed of each."),
     "pull": ("library", "Add a model to the library, from Hugging Face, ModelScope or a local path."),
@@ -42,7 +42,7 @@ COMMANDS = {
     "export": ("config_file", "Print a config file that describes the running appliance."),
     "chat": ("chat", "Chat with a model in the terminal."),
     "serve": ("serve", "Serve one model, with no daemon."),
-    "hardware": ("hardware", "Describe this machine."),
+    "hardware": ("doctor", "Describe this machine."),
     "plan": ("plan", "Say whether a model fits, where it goes, and how fast it will be."),
     "convert": ("convert", "Convert a safetensors checkpoint to GGUF."),
     "bench": ("measure", "Measure a model's speed."),

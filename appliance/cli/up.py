@@ -1,11 +1,11 @@
-"""`moebox up`. The daemon is imported only when it runs, so that `--help` answers at once."""
+"""`moebox up` and `moebox down`. The daemon is imported only when it runs, so that `--help` answers at once."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from appliance.home import DEFAULT_HOST, DEFAULT_PORT, RuntimeChoice
+from appliance.home import DEFAULT_HOST, DEFAULT_PORT, Home, RuntimeChoice
 
 
 def up(
@@ -29,3 +29,15 @@ def up(
     from appliance.cli.daemon import run_daemon
 
     run_daemon(host, port, runtime, config)
+
+
+def down() -> None:
+    """Stop the workers that a stopped daemon left running in Docker. The next daemon starts the same models."""
+    from appliance.workers.docker.runtime import DockerRuntime
+    from appliance.workers.stopping import stop_survivors
+    from appliance.workers.timeouts import Timeouts
+
+    home = Home.from_environment()
+    with home.claim():
+        count = stop_survivors(DockerRuntime(home), Timeouts().stop) if any(home.containers.iterdir()) else 0
+    print(f"Stopped {count} worker{'' if count == 1 else 's'}.")
