@@ -17,6 +17,7 @@ from engine.errors import MoeboxError
 from engine.server.http.app import create_app, serving
 from engine.server.http.listen import bind_path
 from engine.server.loading import load_model
+from engine.server.runner import wait_for_event
 from engine.server.service import Service
 from engine.server.sharing import tenants
 from engine.server.sharing.core_locks import CoreLocks, cores_needed
@@ -88,7 +89,7 @@ def run(spec: WorkerSpec) -> int:
             service.wait_until_ended()
             if not service.status.fault:
                 return 1
-        threading.Event().wait()  # the supervisor reads the cause from /status, and then stops this process
+        wait_for_event(threading.Event())  # the supervisor reads the cause from /status, and then stops this process
     return 0
 
 

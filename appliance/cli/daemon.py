@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import queue
 import signal
 import sys
 from collections.abc import Iterator
@@ -25,7 +24,7 @@ from appliance.store_file import require_known, reserve_journal
 from appliance.web.app import create_app
 from appliance.web.problems import problem_for_any_route
 from appliance.workers.choice import choose_runtime
-from appliance.workers.stopping import stop_survivors
+from appliance.workers.runtime import stop_survivors
 from appliance.workers.timeouts import Timeouts
 from engine.server.http.listen import bind_port, local_url
 from engine.server.http.server import http_server
@@ -72,7 +71,7 @@ def run_daemon(host: str | None, port: int | None, runtime: RuntimeChoice | None
             signals = _catch_signals()
             with http_server(app, listener, problem_for_any_route, keepalive=IDLE_CLIENT_SECONDS, graceful_timeout=0):
                 announce()
-                ended_by = signals.get()
+                [ended_by] = os.read(signals, 1)
         if ended_by == signal.SIGINT:  # any other signal may be the first half of a restart
             try:
                 stop_survivors(workers, Timeouts().shutdown)
@@ -81,12 +80,15 @@ def run_daemon(host: str | None, port: int | None, runtime: RuntimeChoice | None
     os._exit(0)  # threads may still hold open streams
 
 
-def _catch_signals() -> queue.SimpleQueue[int]:
-    caught: queue.SimpleQueue[int] = queue.SimpleQueue()
+def _catch_signals() -> int:
+    """A pipe of signal numbers. A handler alone would not wake the main thread if another thread took the signal."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer)
     for kind in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if kind != signal.SIGHUP or signal.getsignal(kind) != signal.SIG_IGN:  # as it is under nohup
-            signal.signal(kind, lambda number, _: caught.put(number))
-    return caught
+            signal.signal(kind, lambda *_: None)
+    return reader
 
 
 def _publish_address(home: Home, url: str) -> None:

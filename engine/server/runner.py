@@ -27,6 +27,12 @@ REPORT = "start the model again, and report this with its log"
 log = logging.getLogger(__name__)
 
 
+def wait_for_event(event: threading.Event) -> None:
+    """Wakes each second, since the main thread runs a signal's handler even when another thread took the signal."""
+    while not event.wait(1):
+        pass
+
+
 def _stopping() -> ApiError:
     return ApiError(503, "model_stopping", "the model is stopping", "try again once it has been started")
 
@@ -62,13 +68,13 @@ class ModelRunner:
 
     def wait_until_ready(self) -> None:
         """Raises the cause if the load fails."""
-        self._settled.wait()
+        wait_for_event(self._settled)
         if self._serving is None:
             raise self._failure or _stopping()
 
     def wait_until_ended(self) -> None:
         """Unless `stop` is called, only a crash ends a model that is ready."""
-        self._ended.wait()
+        wait_for_event(self._ended)
 
     def stop(self) -> None:
         """Refuses new requests, and gives the others time to finish."""
