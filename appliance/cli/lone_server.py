@@ -11,8 +11,7 @@ import typer
 
 from appliance.cli.local import plan_here, resolve_model
 from appliance.home import key_from_environment
-from appliance.workers.stalls import has_moved, longest_step
-from appliance.workers.timeouts import Timeouts
+from appliance.workers.timeouts import Timeouts, has_moved, longest_step
 from engine.errors import MoeboxError
 from engine.modelfile.shards import model_name
 from engine.server.http.access import is_loopback, require_key, require_local

@@ -34,7 +34,7 @@ def up(
 def down() -> None:
     """Stop the workers that a stopped daemon left running in Docker. The next daemon starts the same models."""
     from appliance.workers.docker.runtime import DockerRuntime
-    from appliance.workers.stopping import stop_survivors
+    from appliance.workers.runtime import stop_survivors
     from appliance.workers.timeouts import Timeouts
 
     home = Home.from_environment()

@@ -18,7 +18,7 @@ from appliance.services.plans import PlanService
 from appliance.settings.policy import Policy
 from appliance.store import Store, StoredModel
 from appliance.views import ModelView
-from appliance.workers.kernel_caches import delete_kernel_caches
+from appliance.workers.files import delete_kernel_caches
 from appliance.workers.supervisor import Supervisor
 from engine.settings import Settings
 

@@ -21,8 +21,7 @@ from appliance.services import Services
 from appliance.services.keys import ADMIN
 from appliance.services.offers import Offer
 from appliance.web.streams import UNBUFFERED
-from appliance.workers.call import BROKEN, WorkerCall
-from appliance.workers.queries import ask_usage
+from appliance.workers.call import BROKEN, WorkerCall, ask_usage
 from engine.errors import MoeboxError
 from engine.server.errors import ApiError, client_left, error_event
 from engine.server.http import usage

@@ -1,4 +1,9 @@
-"""The files that a worker depends on: its model's, and the data folder."""
+"""The files that a worker depends on: its model's, the data folder, and its compiled GPU kernels."""
+
+import contextlib
+import hashlib
+import shutil
+from pathlib import Path
 
 from appliance.home import Home
 from appliance.outage import Outage
@@ -33,3 +38,21 @@ class LoadedFiles:
                 outcome = "The next request fails, and restarts it." if change == "written over" else served
                 return f"{stamp.path} has been {change}. {outcome}"
         return None
+
+
+def own_kernel_cache(model: StoredModel, home: Home) -> Path:
+    """A worker can write to its cache of kernels, so no other model may ever load from there.
+
+    The folder belongs to the model's files as they are now, since others may take their name or their place.
+    It is not made here. Those of the files that this name had before are deleted.
+    """
+    stamps = repr([Stamp.of(path) for path in named_shards(model.path)])
+    own = home.kernel_caches(model.name) / hashlib.sha256(stamps.encode(errors="replace")).hexdigest()[:32]
+    with contextlib.suppress(OSError):
+        for earlier in set(own.parent.iterdir()) - {own}:
+            shutil.rmtree(earlier, ignore_errors=True)
+    return own
+
+
+def delete_kernel_caches(name: str, home: Home) -> None:
+    shutil.rmtree(home.kernel_caches(name), ignore_errors=True)

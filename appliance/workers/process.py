@@ -12,7 +12,7 @@ from appliance.errors import DiskFault
 from appliance.hardware.detect import Detect
 from appliance.home import Home
 from appliance.store import StoredModel
-from appliance.workers.kernel_caches import own_kernel_cache
+from appliance.workers.files import own_kernel_cache
 from appliance.workers.logs import MAX_LINE_BYTES, Log
 from appliance.workers.runtime import NO_THREAD_CACHES, Exit, Survivor
 from engine.errors import MoeboxError

@@ -21,9 +21,8 @@ from appliance.workers.failures import Failures, NoRoom, VramShortage
 from appliance.workers.files import LoadedFiles, require_files
 from appliance.workers.logs import Log
 from appliance.workers.loop import Draft, Loop
-from appliance.workers.runtime import Runtime, Worker
+from appliance.workers.runtime import Runtime, Worker, drain
 from appliance.workers.state import Division, WorkerState
-from appliance.workers.stopping import drain
 from appliance.workers.timeouts import Timeouts
 from appliance.workers.watch import Watch
 from engine.errors import MoeboxError

@@ -1,10 +1,14 @@
-"""What the supervisor needs from whatever starts workers."""
+"""What the supervisor needs from whatever starts workers, and how it stops them gently."""
 
+import contextlib
 import hashlib
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from appliance.hardware.detect import Detect
+from appliance.outage import Outage
 from appliance.store import StoredModel
 from appliance.workers.logs import Log
 from engine.planner.plan import Plan
@@ -13,6 +17,7 @@ from engine.server.spec import PlanSummary
 # glibc lets each thread keep up to 240 kB of freed blocks. Requests go round all of a worker's 70 or more threads, so
 # it would grow for thousands of them. This can be set only before a process starts.
 NO_THREAD_CACHES = "glibc.malloc.tcache_count=0"
+POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -66,3 +71,21 @@ def config_digest(model: StoredModel) -> str:
     return hashlib.sha256(
         ascii((model.name, model.source, str(model.path), model.size_bytes, settings)).encode()
     ).hexdigest()
+
+
+def drain(workers: Sequence[Worker], deadline: Callable[[], float]) -> None:
+    """Asks them to finish their requests and exit, and waits for that until the deadline, which may draw nearer."""
+    with contextlib.suppress(Outage):
+        for worker in workers:
+            worker.terminate()
+        while not all(worker.exit() for worker in workers) and time.monotonic() < deadline():
+            time.sleep(POLL_SECONDS)
+
+
+def stop_survivors(runtime: Runtime, seconds: float) -> int:
+    """For when no daemon is to adopt them. Returns how many there were."""
+    workers, kill_at = [survivor.worker for survivor in runtime.survivors()], time.monotonic() + seconds
+    drain(workers, lambda: kill_at)
+    for worker in workers:
+        worker.remove()
+    return len(workers)

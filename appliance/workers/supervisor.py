@@ -18,8 +18,8 @@ from appliance.planning.snapshot import plan_input, renew, survey
 from appliance.store import Store, StoredModel
 from appliance.views import Status
 from appliance.workers import placement
+from appliance.workers.call import ask_benchmark
 from appliance.workers.loop import Draft, Result
-from appliance.workers.queries import ask_benchmark
 from appliance.workers.routing import route
 from appliance.workers.runner import Runner
 from appliance.workers.runtime import Runtime, config_digest

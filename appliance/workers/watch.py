@@ -10,12 +10,11 @@ from typing import BinaryIO
 from appliance.hardware.kernel_files import read_counters
 from appliance.home import Home
 from appliance.outage import Outage
+from appliance.workers.call import ask_status
 from appliance.workers.failures import Failures
 from appliance.workers.logs import Log
-from appliance.workers.queries import ask_status
 from appliance.workers.runtime import Worker
-from appliance.workers.stalls import has_moved, longest_step
-from appliance.workers.timeouts import Timeouts
+from appliance.workers.timeouts import Timeouts, has_moved, longest_step
 from engine.errors import MoeboxError
 from engine.server.sharing.core_locks import suspend_turns
 from engine.server.spec import WorkerStatus

@@ -13,7 +13,7 @@ from appliance.workers.call import BROKEN, WorkerCall
 from appliance.workers.docker.runtime import DockerRuntime
 from appliance.workers.logs import Log
 from appliance.workers.process import ProcessRuntime
-from appliance.workers.stopping import stop_survivors
+from appliance.workers.runtime import stop_survivors
 from appliance.workers.supervisor import Supervisor
 from appliance.workers.timeouts import Timeouts
 from engine.planner.machine import Limits

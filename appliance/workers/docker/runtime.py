@@ -19,7 +19,7 @@ from appliance.workers.docker.connection import connect, explained
 from appliance.workers.docker.container import ContainerWorker, Folder
 from appliance.workers.docker.images import FLAVOURS, Found, choose_image, find_images
 from appliance.workers.docker.place import find_place
-from appliance.workers.kernel_caches import own_kernel_cache
+from appliance.workers.files import own_kernel_cache
 from appliance.workers.logs import Log
 from appliance.workers.runtime import Survivor, config_digest
 from engine.errors import MoeboxError

@@ -10,7 +10,7 @@ from docker.transport import UnixHTTPAdapter
 from appliance.workers.docker import connection, container
 from appliance.workers.docker.container import ContainerWorker, Folder
 from appliance.workers.logs import Log
-from appliance.workers.stopping import drain
+from appliance.workers.runtime import drain
 from tests.support.daemon import wait_for
 
 LONG, BRIEF = 0.5, 0.05

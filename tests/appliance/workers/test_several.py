@@ -12,7 +12,6 @@ from appliance.errors import Conflict
 from appliance.planning import snapshot
 from appliance.planning.sharing import split
 from appliance.settings.policy import Policy
-from appliance.workers import queries, stalls
 from appliance.workers.call import WorkerCall
 from appliance.workers.runtime import Survivor, config_digest
 from engine.settings import Settings
@@ -129,8 +128,8 @@ def test_a_stop_spares_a_request_that_is_still_on_its_way_to_the_worker(rig):
 
 
 def test_a_worker_that_hangs_while_it_finishes_its_requests_is_ended(rig, monkeypatch):
-    monkeypatch.setattr(stalls, "SLOWEST_STEP", 0)
-    monkeypatch.setattr(queries, "STATUS_SECONDS", 60)
+    monkeypatch.setattr("appliance.workers.timeouts.SLOWEST_STEP", 0)
+    monkeypatch.setattr("appliance.workers.call.STATUS_SECONDS", 60)
     run = rig.start("stubborn", step=0.01)
     with answering(rig, "stubborn"), contextlib.closing(WorkerCall()) as call:
         socket = rig.supervisor.socket("stubborn")

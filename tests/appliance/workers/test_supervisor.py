@@ -16,7 +16,7 @@ from appliance.errors import Conflict
 from appliance.planning import snapshot
 from appliance.services import Services
 from appliance.store import StoredModel
-from appliance.workers import stalls, watch
+from appliance.workers import watch
 from appliance.workers.call import WorkerCall
 from appliance.workers.files import LoadedFiles
 from appliance.workers.logs import MAX_FILE_BYTES, Log
@@ -84,8 +84,8 @@ def test_what_does_not_fit_is_refused_and_not_remembered(home, store, gguf_file,
 
 
 def test_a_step_that_stands_still_is_told_from_steps_that_move_and_from_idleness(rig, monkeypatch):
-    monkeypatch.setattr(stalls, "SLOWEST_STEP", 0)
-    monkeypatch.setattr("appliance.workers.queries.STATUS_SECONDS", 60)
+    monkeypatch.setattr("appliance.workers.timeouts.SLOWEST_STEP", 0)
+    monkeypatch.setattr("appliance.workers.call.STATUS_SECONDS", 60)
     run = rig.start("good", step=0.01, back_off=())
     for then in (None, "work"):
         run.tell(then)

@@ -8,10 +8,9 @@ import pytest
 
 from appliance.errors import Conflict
 from appliance.planning.reservations import Footprint, ReservationFolder
-from appliance.workers.call import WorkerCall
+from appliance.workers.call import WorkerCall, ask_status
 from appliance.workers.docker.container import Folder
 from appliance.workers.docker.runtime import _read_plan
-from appliance.workers.queries import ask_status
 from appliance.workers.runtime import Survivor, config_digest
 from tests.support.daemon import wait_for
 from tests.support.serving import planned
