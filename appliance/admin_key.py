@@ -4,8 +4,7 @@ import os
 import secrets
 import threading
 
-from appliance.config.applied import read_applied
-from appliance.config.declaration import ADMIN
+from appliance.config.declaration import ADMIN, read_applied
 from appliance.errors import Conflict
 from appliance.home import Home, keep_key, key_from_environment, write_line
 

@@ -10,8 +10,7 @@ from pathlib import Path
 
 import webui
 from appliance.allocator import give_back_large_blocks
-from appliance.config.applied import Applied
-from appliance.config.declaration import Declaration, Launch
+from appliance.config.declaration import Applied, Declaration, Launch
 from appliance.config.file import read_config
 from appliance.errors import DiskFault
 from appliance.hardware.known_cards import card_warnings

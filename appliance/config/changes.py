@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from appliance.config.applied import Applied
 from appliance.config.checks import check_aliases, check_declaration
-from appliance.config.declaration import ADMIN, Declaration, DeclaredKey, DeclaredModel, Launch
+from appliance.config.declaration import ADMIN, Applied, Declaration, DeclaredKey, DeclaredModel, Launch
 from appliance.library.fetch import read_local
 from appliance.library.refs import parse_ref
 from appliance.settings.daemon import MASK, VARIABLES, DaemonSettings, parse_setting

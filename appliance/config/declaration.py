@@ -1,12 +1,13 @@
-"""What a config file says, once the files and variables that it names have been read. The control API carries this."""
+"""What a config file says, once the files and variables that it names have been read, and the one applied last."""
 
 import contextlib
 from collections.abc import Iterator
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from appliance.home import RuntimeChoice
+from appliance.errors import Conflict
+from appliance.home import Home, RuntimeChoice, read_line, write_line
 from appliance.key_rules import digest_of
 from appliance.settings.policy import parse_policy
 from engine.errors import MoeboxError
@@ -16,6 +17,7 @@ MAX_ENTRIES = 1000
 ADMIN = "admin"
 
 KeyScope = Literal["admin", "inference", "metrics"]
+APPLIED_FILE = "config.json"
 
 
 class Declared(BaseModel):
@@ -92,3 +94,33 @@ class Declaration(Declared):
             line = self.lines.get(" ".join(place)) or self.lines.get(" ".join(place[:2]))
             where = f"{self.file}, line {line}" if line else self.file
             raise MoeboxError(f"{where}: {error.cause}", error.remedy) from error
+
+
+# The config file that was applied last, as the data folder keeps it. What it names cannot be changed elsewhere.
+class Applied(Declaration):
+    """It holds no secret: the daemon's settings have only their names."""
+
+    awaited: tuple[str, ...] = Field(default=(), description="The models that are set up once they have been pulled.")
+
+    def guard(self, name: str, before: BaseModel, after: BaseModel) -> None:
+        """Refuses a change to a model's settings or policy that would go against the file."""
+        owned = model.owned() if (model := self.model(name)) else {}
+        for field, value in after:
+            if field in owned and value not in (owned[field], getattr(before, field)):
+                raise self.refusal(f"{field} of {name}")
+
+    def refusal(self, what: str) -> Conflict:
+        remedy = "change it there and run `moebox apply` on that file, or free it with `moebox apply --release`"
+        return Conflict(f"{what} is set by {self.file}", remedy)
+
+
+def read_applied(home: Home) -> Applied:
+    file = home.path / APPLIED_FILE
+    try:
+        return Applied.model_validate_json(read_line(file) or "{}")
+    except ValidationError:
+        raise MoeboxError(f"{file} cannot be read", "upgrade Moebox, or delete it and apply the file again") from None
+
+
+def write_applied(home: Home, applied: Applied) -> None:
+    write_line(home.path / APPLIED_FILE, applied.model_dump_json(exclude_defaults=True))

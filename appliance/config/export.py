@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from appliance.config.changes import CurrentState
-from appliance.config.declaration import ADMIN, DeclaredKey, DeclaredModel
+from appliance.config.declaration import ADMIN
 from appliance.settings.daemon import VARIABLES
 from appliance.store import StoredModel
 
@@ -35,7 +35,7 @@ def export(current: CurrentState) -> str:
             plain = value if value == getattr(shown, name) else {"env": VARIABLES[name].name}
             daemon[name] = origins.get(f"daemon {name}", plain)
     keys = [
-        _key(key, origin or {"sha256": key.sha256})
+        {"name": key.name, "scope": key.scope} | (origin or {"sha256": key.sha256})
         for name, key in current.keys.items()
         # A key that someone chose may be short, and so could be found from its hash.
         if (origin := origins.get(f"key {name}")) or name != ADMIN
@@ -43,18 +43,10 @@ def export(current: CurrentState) -> str:
     awaited = [model for model in current.applied.models if model.name in current.applied.awaited]
     models = [
         *map(_model, current.models.values()),
-        *(_awaited(each) for each in awaited if each.name not in current.models),
+        *(each.model_dump(exclude_defaults=True) for each in awaited if each.name not in current.models),
     ]
     sections = {"daemon": daemon, "keys": keys, "models": models}
     return yaml.dump(sections, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 30)
-
-
-def _key(key: DeclaredKey, source: dict[str, Any]) -> dict[str, Any]:
-    return {"name": key.name, "scope": key.scope} | source
-
-
-def _awaited(model: DeclaredModel) -> dict[str, Any]:
-    return model.model_dump(exclude_defaults=True)
 
 
 def _model(model: StoredModel) -> dict[str, Any]:

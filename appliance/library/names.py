@@ -7,7 +7,7 @@ from pathlib import Path
 
 from appliance.errors import Conflict, NotFound
 from appliance.library.refs import Ref, parse_ref
-from appliance.store import StoredModel
+from appliance.store import Store, StoredModel
 from engine.errors import MoeboxError, suggestion
 from engine.modelfile.shards import model_name
 
@@ -64,3 +64,8 @@ def find_model(models: Sequence[StoredModel], wanted: str) -> StoredModel:
         remedy = suggestion(wanted, by_name(models), "`moebox ls` lists the models, and `moebox pull` adds one")
         raise NotFound(f"the library has no model named {wanted!r:.200}", remedy)
     return found[0]
+
+
+def find(store: Store, name: str) -> StoredModel:
+    """Each inference request comes here, so an exact name does not read the whole library."""
+    return (name.isprintable() and store.model(name)) or find_model(store.models(), name)

@@ -11,9 +11,8 @@ from appliance.config.declaration import Declaration, Launch
 from appliance.home import Home
 from appliance.library.library import Library
 from appliance.services.activity import ActivityService
-from appliance.services.applier import Applier
 from appliance.services.benchmarks import BenchmarkService
-from appliance.services.config import ConfigService
+from appliance.services.config import Applier, ConfigService
 from appliance.services.jobs import JobService
 from appliance.services.keys import KeyService
 from appliance.services.logouts import Logouts

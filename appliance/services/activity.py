@@ -5,7 +5,7 @@ import time
 from collections import deque
 from dataclasses import dataclass
 
-from appliance.services.lookup import find
+from appliance.library.names import find
 from appliance.services.ticker import Ticker
 from appliance.store import Store
 from appliance.workers.supervisor import Supervisor

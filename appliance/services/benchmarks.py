@@ -10,7 +10,7 @@ from pydantic import Field
 from appliance.errors import Conflict, as_moebox_error
 from appliance.hardware.card_speeds import record_benchmark
 from appliance.home import Home
-from appliance.services.lookup import find
+from appliance.library.names import find
 from appliance.store import Store
 from appliance.views import Failure, JobView, View
 from appliance.workers.supervisor import Supervisor

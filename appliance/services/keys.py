@@ -13,8 +13,7 @@ from typing import Literal
 from pydantic import Field
 
 from appliance.admin_key import AdminKey
-from appliance.config.applied import read_applied
-from appliance.config.declaration import DeclaredKey
+from appliance.config.declaration import DeclaredKey, read_applied
 from appliance.errors import Conflict, NotFound
 from appliance.home import Home
 from appliance.key_rules import check_key_name, digest_of

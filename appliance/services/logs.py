@@ -10,7 +10,7 @@ from pydantic import Field
 
 from appliance.errors import NotFound
 from appliance.home import Home
-from appliance.services.lookup import find
+from appliance.library.names import find
 from appliance.store import Store
 from appliance.views import View
 from appliance.workers.logs import Log

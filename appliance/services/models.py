@@ -9,11 +9,10 @@ from functools import partial
 from appliance.errors import Conflict, NotFound
 from appliance.home import Home
 from appliance.library.library import Library
-from appliance.library.names import by_name, check_name
-from appliance.services.applier import Applier
+from appliance.library.names import by_name, check_name, find
 from appliance.services.benchmarks import BenchmarkService
+from appliance.services.config import Applier
 from appliance.services.logs import LogService
-from appliance.services.lookup import find
 from appliance.services.plans import PlanService
 from appliance.settings.policy import Policy
 from appliance.store import Store, StoredModel

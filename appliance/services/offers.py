@@ -5,8 +5,8 @@ import time
 from dataclasses import dataclass
 
 from appliance.errors import NotFound
+from appliance.library.names import find
 from appliance.planning.snapshot import plan_input
-from appliance.services.lookup import find
 from appliance.store import Store, StoredModel
 from appliance.views import State
 from appliance.workers.supervisor import Supervisor

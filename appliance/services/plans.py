@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from pydantic import Field
 
+from appliance.library.names import find
 from appliance.planning.snapshot import plan_input
-from appliance.services.lookup import find
 from appliance.settings.templates import check_template
 from appliance.store import Store, StoredModel
 from appliance.views import View

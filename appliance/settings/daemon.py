@@ -24,7 +24,7 @@ from pydantic import (
     field_validator,
 )
 
-from appliance.config.applied import read_applied
+from appliance.config.declaration import read_applied
 from appliance.home import Home, read_line, write_line
 from engine.errors import MoeboxError, as_remedy
 

@@ -4,8 +4,7 @@ from flask import Response
 from flask_openapi.blueprint import APIBlueprint
 from pydantic import BaseModel
 
-from appliance.config.applied import Applied
-from appliance.config.declaration import Declaration
+from appliance.config.declaration import Applied, Declaration
 from appliance.services import Services
 from appliance.services.config import Outcome
 from appliance.web.control.conventions import answer, subject
