@@ -63,26 +63,15 @@ class Store:
         return next(iter(self._models("WHERE name = ?", name)), None)
 
     def _models(self, clause: str, *values: object) -> list[StoredModel]:
-        rows = self.run(
-            f"SELECT name, source, path, size_bytes, architecture, settings, should_run, policy FROM models {clause}",
-            *values,
-        )
-        # Paths are kept relative to the store where they can be, so that the data folder may be moved.
-        folder = self._file.parent
-        return [
-            StoredModel(
-                name,
-                source,
-                folder / path,
-                size,
-                architecture,
-                self._read(Settings, name, text),
-                bool(run),
-                self._read(Policy, name, policy),
-                run == _HELD,
-            )
-            for name, source, path, size, architecture, text, run, policy in rows
-        ]
+        columns = "name, source, path, size_bytes, architecture, settings, should_run, policy"
+        rows = self.run(f"SELECT {columns} FROM models {clause}", *values)
+        models = []
+        for name, source, relative, size, family, settings, run, policy in rows:
+            # Paths are kept relative to the store where they can be, so that the data folder may be moved.
+            path = self._file.parent / relative
+            settings, policy = self._read(Settings, name, settings), self._read(Policy, name, policy)
+            models.append(StoredModel(name, source, path, size, family, settings, bool(run), policy, run == _HELD))
+        return models
 
     def add_model(self, model: StoredModel) -> None:
         """A model that is pulled again keeps its settings, its policy, and whether it should run."""

@@ -25,15 +25,12 @@ def _while(has_access: Callable[[], bool], pieces: Iterable[bytes], last: bytes)
     checked = time.monotonic()
     for piece in pieces:
         if time.monotonic() >= checked + CHECK_SECONDS:
-            if not _holds(has_access):
+            try:
+                may_go_on = has_access()
+            except MoeboxError:  # the admin key's file cannot be read
+                may_go_on = False
+            if not may_go_on:
                 yield last
                 return
             checked = time.monotonic()
         yield piece
-
-
-def _holds(has_access: Callable[[], bool]) -> bool:
-    try:
-        return has_access()
-    except MoeboxError:  # the admin key's file cannot be read
-        return False

@@ -69,10 +69,7 @@ class Job:
                 wake()
 
     def check(self) -> None:
-        self.sleep(0)
-
-    def sleep(self, seconds: float) -> None:
-        if self._interrupted.wait(seconds):
+        if self.is_interrupted:
             raise Interrupted
 
     @contextlib.contextmanager

@@ -150,7 +150,4 @@ def layer_places(plan: Plan, graph: Graph) -> tuple[LayerPlace, ...]:
 
 
 def _used(plan: Plan, device: str) -> dict[Purpose, int]:
-    used = Counter[Purpose]()
-    for each in plan.allocations:
-        used[each.purpose] += each.bytes if each.device == device else 0
-    return {purpose: used[purpose] for purpose in PURPOSES if used[purpose]}
+    return {purpose: size for purpose in PURPOSES if (size := plan.allocated(device, purpose))}

@@ -20,13 +20,12 @@ from appliance.errors import Conflict, NotFound, Unavailable
 from appliance.services import Services
 from appliance.services.keys import ADMIN
 from appliance.services.offers import Offer
-from appliance.web.streams import UNBUFFERED
 from appliance.workers.call import BROKEN, WorkerCall, ask_usage
 from engine.errors import MoeboxError
 from engine.server.errors import ApiError, client_left, error_event
 from engine.server.http import usage
 from engine.server.http.access import presented_key
-from engine.server.http.client import Client, current_client
+from engine.server.http.client import UNBUFFERED, Client, current_client
 from engine.server.http.limits import read_object
 from engine.server.sharing import tenants
 from engine.server.sharing.tenants import RequestLimit, TenantLocks

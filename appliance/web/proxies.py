@@ -4,25 +4,22 @@ import contextlib
 import ipaddress
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from flask import current_app, request, url_for
 from werkzeug.exceptions import HTTPException
 
 from appliance.services.settings import SettingsService
 
-if TYPE_CHECKING:
-    from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
-
 PREFIX = re.compile(r"(/[\w~@+-][\w.~@+-]*)*", re.ASCII)  # never `//host` or `/..`
 MAX_PREFIX_PARTS = 16
 
 
-def forwarded(app: "WSGIApplication", settings: SettingsService) -> "WSGIApplication":
+def forwarded(app: WSGIApplication, settings: SettingsService) -> WSGIApplication:
     """The scheme and the prefix shape only the sender's own reply, so anyone may give them. The others open doors."""
 
-    def call(environ: "WSGIEnvironment", start_response: "StartResponse") -> Iterable[bytes]:
+    def call(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         if _first(environ.get("HTTP_X_FORWARDED_PROTO", "")) == "https":
             environ["wsgi.url_scheme"] = "https"
         if PREFIX.fullmatch(prefix := _first(environ.get("HTTP_X_FORWARDED_PREFIX", "")).rstrip("/")) and prefix:

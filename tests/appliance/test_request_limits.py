@@ -7,7 +7,7 @@ from http.client import HTTPResponse
 
 import pytest
 
-from appliance.web.streams import MAX_FOLLOWERS
+from appliance.web.control.logs import MAX_FOLLOWERS
 from engine.modelfile.model import open_model
 from engine.server.http.limits import MAX_HEADERS, MAX_JSON_PARTS, MAX_LINE_BYTES
 from engine.server.protocols import choices, fields

@@ -45,7 +45,7 @@ LIMITS = {
     "load-limits": [
         ("One key's waiting requests for one model", "engine.scheduler.generator:MAX_WAITING", ""),
         ("One key's requests for all models", "appliance.web.gateway:MAX_RELAYS", ""),
-        ("Logs that are being followed", "appliance.web.streams:MAX_FOLLOWERS", ""),
+        ("Logs that are being followed", "appliance.web.control.logs:MAX_FOLLOWERS", ""),
         ("Connections", f"{HTTP}:MAX_CONNECTIONS", ""),
         ("Time that a client may neither send nor read", f"{HTTP}:SILENT_CLIENT_SECONDS", "seconds"),
     ],

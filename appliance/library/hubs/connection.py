@@ -1,6 +1,7 @@
 """HTTP to a hub, for several threads at once: bounded retries, and waits that another thread can end."""
 
 import contextlib
+import json
 import os
 import re
 import socket
@@ -12,7 +13,6 @@ from typing import Any
 
 import httpx
 
-from appliance.library.hubs.reasons import read_reason
 from appliance.library.job import Interrupted
 from appliance.settings.daemon import MASK
 from engine.errors import MoeboxError
@@ -20,6 +20,8 @@ from engine.errors import MoeboxError
 CONNECT_SECONDS = 10
 STALL_SECONDS = 30
 MAX_REASON_CHARS = 300
+MAX_REFUSAL_BYTES = 1 << 16
+REASON_FIELDS = ("error", "errors", "error_description", "message", "Message", "detail")
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ class Connection:
 
     def explain(self, response: httpx.Response, reason: str | None = None) -> str:
         """Its status, with the hub's own reason. That is read from the response unless it is given."""
-        reason = read_reason(response) if reason is None else reason
+        reason = _read_reason(response) if reason is None else reason
         for secret in self._secrets:
             reason = reason.replace(secret, MASK)
         reason = " ".join(reason.split())[:MAX_REASON_CHARS]
@@ -155,3 +157,27 @@ def raise_if_transient(status: int, headers: Mapping[str, str], explain: Callabl
 def _stall_seconds() -> float:
     text = os.environ.get("HF_HUB_DOWNLOAD_TIMEOUT", "")
     return int(text) if text.isdecimal() and int(text) else STALL_SECONDS
+
+
+def _read_reason(response: httpx.Response) -> str:
+    """The one that a hub gives for an error status. Empty where there is none, or only a web page."""
+    told: str = response.headers.get("X-Error-Message", "")
+    if told or "html" in response.headers.get("Content-Type", ""):
+        return told
+    body = b""
+    with contextlib.suppress(httpx.RequestError):
+        for data in response.iter_bytes():
+            if len(body := body + data) > MAX_REFUSAL_BYTES:
+                break
+    try:
+        return _message(json.loads(body))
+    except (ValueError, RecursionError):
+        return body.decode(errors="replace")
+
+
+def _message(value: object) -> str:
+    if isinstance(value, dict):
+        value = [value[field] for field in REASON_FIELDS if field in value]
+    if isinstance(value, list):
+        return "; ".join(filter(None, map(_message, value)))
+    return value if isinstance(value, str) else ""

@@ -1,6 +1,9 @@
 """The routes of the logs."""
 
 import re
+import threading
+from collections.abc import Iterator
+from itertools import takewhile
 
 from flask import Response
 from flask_openapi.blueprint import APIBlueprint
@@ -9,9 +12,13 @@ from pydantic import Field
 from appliance.services import Services
 from appliance.services.logs import LogFilter
 from appliance.web.control.conventions import ModelPath, subject
-from appliance.web.streams import live
+from engine.server.errors import ApiError
+from engine.server.http.client import UNBUFFERED, current_client
 
 TEXT = {"content": {"text/plain": {"schema": {"type": "string"}}}}
+MAX_FOLLOWERS = 64  # each holds a connection and a thread
+
+_places = threading.Semaphore(MAX_FOLLOWERS)
 
 
 class LogQuery(LogFilter):
@@ -24,7 +31,7 @@ def routes(services: Services) -> APIBlueprint:
 
     def send(name: str | None, query: LogQuery) -> Response:
         if query.follow:
-            response = live(services.logs.follow(name, query), "text/plain")
+            response = _live(services.logs.follow(name, query))
         else:
             response = Response(services.logs.read(name, query), mimetype="text/plain")
         if query.download:
@@ -43,3 +50,13 @@ def routes(services: Services) -> APIBlueprint:
         return send(path.name, query)
 
     return api
+
+
+def _live(pieces: Iterator[str]) -> Response:
+    """Sends each piece at once, until the client leaves. While it has nothing, `pieces` must go on yielding ""."""
+    if not _places.acquire(blocking=False):
+        raise ApiError(429, "queue_full", f"{MAX_FOLLOWERS} logs are already being followed", "close one of them")
+    client = current_client()
+    response = Response(takewhile(lambda _: not client.has_left(), pieces), mimetype="text/plain", headers=UNBUFFERED)
+    response.call_on_close(_places.release)
+    return response

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from flask import request
 
+UNBUFFERED = {"X-Accel-Buffering": "no"}  # headers by which a stream reaches it at once through nginx
 CLIENT = "moebox.client"  # in the WSGI environment
 
 

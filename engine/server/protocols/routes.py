@@ -12,7 +12,7 @@ from engine.scheduler.request import QueueFullError
 from engine.server.errors import ApiError
 from engine.server.generation.reply import Reply
 from engine.server.http import usage
-from engine.server.http.client import current_client
+from engine.server.http.client import UNBUFFERED, current_client
 from engine.server.protocols.body import Body
 from engine.server.protocols.chat import ChatWriter
 from engine.server.protocols.completions import CompletionWriter
@@ -30,7 +30,7 @@ PROTOCOLS: dict[str, type[Writer[Any]]] = {
     "/v1/responses": ResponsesWriter,
     "/v1/messages": MessagesWriter,
 }
-STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # the latter is for nginx
+STREAM_HEADERS = {"Cache-Control": "no-cache"} | UNBUFFERED
 
 Parsed = TypeVar("Parsed", bound=Body)
 
