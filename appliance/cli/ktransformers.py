@@ -10,20 +10,14 @@ from engine.errors import MoeboxError
 
 COMMANDS = ("serve", "chat")
 MODEL = "--gguf_path"
-RENAMED = {
+SAME_NAME = ("--chunk_size", "--max_new_tokens", "--prompt_file", "--top_p", "--top_k", "--host", "--port")
+RENAMED = {flag: flag.replace("_", "-") for flag in SAME_NAME} | {
     "--model_name": "--name",
     "--optimize_config_path": "--rules",
     "--optimize_rule_path": "--rules",  # its earlier name
     "--cpu_infer": "--threads",
-    "--chunk_size": "--chunk-size",
     "--cache_lens": "--cache-tokens",
     "--max_batch_size": "--max-batch",
-    "--max_new_tokens": "--max-new-tokens",
-    "--prompt_file": "--prompt-file",
-    "--top_p": "--top-p",
-    "--top_k": "--top-k",
-    "--host": "--host",
-    "--port": "--port",
 }
 # What each becomes when true, and when false.
 SWITCHES = {

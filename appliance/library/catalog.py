@@ -90,10 +90,7 @@ def _view(entry: Entry, quant: QuantView) -> CatalogModel:
     return CatalogModel(
         ref=str(Ref(entry.repo, wanted)),
         modelscope_ref=entry.modelscope and str(Ref(entry.modelscope, wanted, "modelscope")),
-        title=entry.title,
-        description=entry.description,
-        description_zh=entry.description_zh,
-        architecture=entry.architecture,
+        **entry.model_dump(include={"title", "description", "description_zh", "architecture"}),
         parameters=round(entry.billions * 1e9),
         active_parameters=round(entry.active_billions * 1e9),
         download_bytes=round(entry.billions * 1e9 * CHECKPOINT_BITS / 8) if entry.is_checkpoint else quant.size_bytes,

@@ -95,11 +95,7 @@ class ConfigService:
 
     def check(self, declaration: Declaration) -> Outcome:
         """Refuses what `apply` would, and changes nothing."""
-        return self._apply(declaration, is_trial=True)
-
-    def apply(self, declaration: Declaration) -> Outcome:
-        """Pulls and loads are only started. One that had failed is tried again."""
-        return self._apply(declaration, is_trial=False)
+        return self.apply(declaration, is_trial=True)
 
     def release(self) -> None:
         """Leaves everything as it is, and lets it be changed here again."""
@@ -110,7 +106,8 @@ class ConfigService:
         with self._lock:
             return export(self._applier.current_state())
 
-    def _apply(self, declaration: Declaration, *, is_trial: bool) -> Outcome:
+    def apply(self, declaration: Declaration, *, is_trial: bool = False) -> Outcome:
+        """Pulls and loads are only started. One that had failed is tried again."""
         with self._lock:
             current = self._applier.current_state()
             changes = compare(declaration, current)

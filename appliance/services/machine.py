@@ -32,11 +32,8 @@ class MachineService:
             machine=machine,
             profile=choose_profile(machine, self._home),
             runtime=self._supervisor.runtime_name,
-            warnings=self.warnings(),
+            warnings=self._supervisor.warnings(),
         )
-
-    def warnings(self) -> tuple[str, ...]:
-        return self._supervisor.warnings()
 
     def use(self) -> MachineUse:
         folder = self._home.models

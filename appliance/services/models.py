@@ -1,6 +1,7 @@
 """The models in the library, and whether they run."""
 
 import contextlib
+import shutil
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -17,7 +18,6 @@ from appliance.services.plans import PlanService
 from appliance.settings.policy import Policy
 from appliance.store import Store, StoredModel
 from appliance.views import ModelView
-from appliance.workers.files import delete_kernel_caches
 from appliance.workers.supervisor import Supervisor
 from engine.settings import Settings
 
@@ -115,7 +115,7 @@ class ModelService:
         self._supervisor.dismiss(model.name, now=True)
         self._supervisor.wait_until_stopped(model.name)
         self._logs.delete(model.name)
-        delete_kernel_caches(model.name, self._home)
+        shutil.rmtree(self._home.kernel_caches(model.name), ignore_errors=True)
 
     @contextlib.contextmanager
     def request(self, name: str, *, is_admins: bool) -> Iterator[tuple[str, Callable[[], str | None]]]:
@@ -126,15 +126,5 @@ class ModelService:
             yield request.name, partial(self._supervisor.route, request)
 
     def _view(self, model: StoredModel) -> ModelView:
-        return ModelView(
-            name=model.name,
-            source=model.source,
-            path=str(model.path),
-            size_bytes=model.size_bytes,
-            architecture=model.architecture,
-            settings=model.settings,
-            policy=model.policy,
-            should_run=model.should_run,
-            held=model.is_held,
-            **dict(self._supervisor.status(model.name)),
-        )
+        stored = vars(model) | {"path": str(model.path), "held": model.is_held}
+        return ModelView.model_validate(stored | dict(self._supervisor.status(model.name)))

@@ -79,7 +79,7 @@ class _OnBehalf(socket.socket):
 def ask_status(socket: str) -> WorkerStatus | None:
     """None if it does not answer now."""
     try:
-        status, body = _ask(socket, "GET", "/status", STATUS_SECONDS)
+        status, body = ask(socket, "GET", "/status", STATUS_SECONDS)
         return WorkerStatus.model_validate_json(body) if status == 200 else None
     except BROKEN:
         return None
@@ -92,7 +92,7 @@ def ask_status(socket: str) -> WorkerStatus | None:
 def ask_usage(socket: str, ticket: str) -> str | None:
     """The token counts so far of a reply that is not streamed. None if the worker has no such reply, or is gone."""
     try:
-        status, body = _ask(socket, "GET", f"{usage.ROUTE}/{ticket}", USAGE_SECONDS)
+        status, body = ask(socket, "GET", f"{usage.ROUTE}/{ticket}", USAGE_SECONDS)
     except BROKEN:
         return None
     return body.decode() if status == 200 else None
@@ -101,7 +101,7 @@ def ask_usage(socket: str, ticket: str) -> str | None:
 def ask_benchmark(socket: str) -> Benchmark:
     """Has no time limit of its own: the supervisor kills a worker that stalls."""
     try:
-        status, body = _ask(socket, "POST", "/benchmark", None)
+        status, body = ask(socket, "POST", "/benchmark", None)
     except BROKEN as error:
         raise Conflict("the worker ended before its benchmark did", "see the model's log") from error
     if status != 200:
@@ -110,7 +110,7 @@ def ask_benchmark(socket: str) -> Benchmark:
     return Benchmark.model_validate_json(body)
 
 
-def _ask(socket: str, method: str, path: str, seconds: float | None) -> tuple[int, bytes]:
+def ask(socket: str, method: str, path: str, seconds: float | None) -> tuple[int, bytes]:
     with contextlib.closing(WorkerCall(seconds)) as call:
         call.send(socket, method, path)
         with call.response() as response:

@@ -52,7 +52,3 @@ def own_kernel_cache(model: StoredModel, home: Home) -> Path:
         for earlier in set(own.parent.iterdir()) - {own}:
             shutil.rmtree(earlier, ignore_errors=True)
     return own
-
-
-def delete_kernel_caches(name: str, home: Home) -> None:
-    shutil.rmtree(home.kernel_caches(name), ignore_errors=True)

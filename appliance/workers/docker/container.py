@@ -12,7 +12,7 @@ from docker import APIClient
 from docker.errors import APIError, NotFound
 
 from appliance.outage import Outage
-from appliance.workers.call import BROKEN, WorkerCall
+from appliance.workers.call import BROKEN, ask
 from appliance.workers.docker.confinement import SOCKET
 from appliance.workers.docker.connection import UNREACHABLE, explained
 from appliance.workers.docker.output import Output
@@ -59,9 +59,8 @@ class ContainerWorker:
                 self._api.kill(self._container, "SIGTERM")
         except Outage:  # a container can outlive Docker, and would keep its memory
             self._log.note("Docker does not answer, so its container is removed later")
-            with contextlib.closing(WorkerCall(ASK_SECONDS)) as call, contextlib.suppress(*BROKEN):
-                call.send(self.socket, "POST", "/stop")
-                call.response().close()
+            with contextlib.suppress(*BROKEN):
+                ask(self.socket, "POST", "/stop", ASK_SECONDS)
 
     def remove(self) -> None:
         if not self._exit:

@@ -92,7 +92,7 @@ class DockerRuntime:
 
         with contextlib.ExitStack() as undo:
             undo.callback(folder.delete)
-            self._furnish(folder, kernels, spec, user, files)
+            self._prepare_folder(folder, kernels, spec, user, files)
             # By its name, since Docker may make it and go away before it gives the id.
             worker = ContainerWorker(self._api, folder.path.name, folder, log)
             undo.callback(worker.remove)
@@ -127,7 +127,9 @@ class DockerRuntime:
         uuids = {gpu.uuid for gpu in plan.gpus}
         return [plan.image, *images_that_run(detect_machine(), uuids, all_profiles(self._home.profiles).gpu)]
 
-    def _furnish(self, folder: Folder, kernels: Path, spec: WorkerSpec, user: User, files: tuple[Path, ...]) -> None:
+    def _prepare_folder(
+        self, folder: Folder, kernels: Path, spec: WorkerSpec, user: User, files: tuple[Path, ...]
+    ) -> None:
         try:
             if closed := next((file for file in files if not user.can_read(file)), None):
                 raise MoeboxError(
