@@ -44,6 +44,7 @@ class CudaBackend:
         isa, notes = runnable_isa(plan)
         self.plan, self.native_seconds = plan, 0.0
         self._graph, self._weights, self._schedule = graph, HostWeights(model, graph, plan), schedule(graph, plan)
+        self._partitions = self._schedule.partitions
         most = min(plan.chunk_size, plan.max_batch + plan.draft_tokens)
         sizes = sorted({min(most, 1 << power) for power in range(most.bit_length() + 1)})
         self._padded = [Shape(size, min(size, plan.max_outputs)) for size in sizes]
@@ -108,10 +109,6 @@ class CudaBackend:
         self._host.run(self._schedule.closing)
         self.native_seconds += time.perf_counter() - began
         return self._host.rows(self._graph.logits)[:outputs]
-
-    @property
-    def _partitions(self) -> tuple[Partition, ...]:
-        return self._schedule.partitions
 
     def _long(self, partition: Partition, shape: Shape) -> Iterable[Action]:
         """The actions of a whole chunk are kept. Others are worked out while the card is busy with those before."""

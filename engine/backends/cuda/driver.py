@@ -105,10 +105,8 @@ class DriverDevice:
                 raise CompileError(error.cause, error.remedy) from error
             for name, symbol in cubin.symbols.items():
                 if name == TABLES:
-                    address, tables = (
-                        self._cuda.get("cuModuleGetGlobal_v2", None, module, symbol.encode()),
-                        lookup_tables(),
-                    )
+                    address = self._cuda.get("cuModuleGetGlobal_v2", None, module, symbol.encode())
+                    tables = lookup_tables()
                     self._cuda("cuMemcpyHtoD_v2", address, tables, len(tables))
                 else:
                     self.functions[Kernel(file, name)] = self._function(module, symbol)

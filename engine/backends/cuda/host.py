@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from engine.backends.cpu import _native
 from engine.backends.cpu.backend import assemble
 from engine.backends.cpu.lowering import Stage, fuse
-from engine.backends.cpu.operands import Floats, Operands
+from engine.backends.cpu.operands import Operands
 from engine.backends.cpu.weights import HostWeights
 from engine.backends.cuda.device import Bytes, HostCall
 from engine.backends.step import Segment
@@ -28,6 +28,7 @@ class HostShare:
         allocate: Callable[[int], Bytes],
     ) -> None:
         self._operands = Operands(weights, graph, plan, allocate)
+        self.rows = self._operands.rows
         stages: list[Stage] = []
         self._spans: dict[Buffer, tuple[int, int]] = {}
         for run in filter(None, runs):
@@ -39,9 +40,6 @@ class HostShare:
         self._handoff = _native.Handoff(program)
         self.call_of = functools.cache(lambda first, end, make=self._handoff.host_call: HostCall(*make(first, end)))
         self.copy, self.finish = self._handoff.copy, self._handoff.finish
-
-    def rows(self, buffer: Buffer) -> Floats:
-        return self._operands.rows(buffer)
 
     def begin(self, segments: Sequence[Segment]) -> int:
         """Refuses a step that the plan does not allow, and returns its number of outputs."""

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from engine.backends.cuda.lowering.stages import Stage, fuse
+from engine.backends.cuda.lowering.lower import Stage, fuse
 from engine.graph.graph import Graph
 from engine.graph.ops import Buffer, Experts, Op
 from engine.planner.plan import HOST, Plan, serving_card

@@ -6,8 +6,7 @@ from dataclasses import replace
 import pytest
 
 from engine.backends.cuda.device import Launch
-from engine.backends.cuda.lowering.lower import KERNEL_ROWS, Lowering
-from engine.backends.cuda.lowering.stages import fuse
+from engine.backends.cuda.lowering.lower import KERNEL_ROWS, Lowering, fuse
 from engine.backends.cuda.lowering.step import pack
 from engine.backends.step import Segment
 from engine.graph import ops

@@ -11,8 +11,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from engine.backends.cuda.device import Launch, Traits
-from engine.backends.cuda.lowering.lower import Lowering
-from engine.backends.cuda.lowering.stages import fuse
+from engine.backends.cuda.lowering.lower import Lowering, fuse
 from engine.backends.cuda.lowering.step import pack
 from engine.backends.reference.ops import compute
 from engine.backends.reference.state import State
