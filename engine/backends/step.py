@@ -27,4 +27,3 @@ class Backend(Protocol):
         A step holds at most the plan's `max_batch` segments, `chunk_size` tokens and `max_outputs` outputs.
         The next step may overwrite the result.
         """
-        ...

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from engine.families.blocks import output_head, read_window
 from engine.families.feed_forward import Router, Scoring, experts, feed_forward, read_router
-from engine.families.rope import Rotary, YarnWays, rotary
+from engine.families.rope import Rotary, YarnVariant, rotary
 from engine.families.unread_keys import unsupported
 from engine.graph.builder import Builder
 from engine.graph.ops import Buffer, LatentAttention
@@ -74,9 +74,9 @@ def _by_head(net: Builder, name: str, heads: int, rows: int, columns: int) -> We
     return net.weight(f"{name}.weight", heads, rows, columns)
 
 
-def _yarn(net: Builder) -> YarnWays:
+def _yarn(net: Builder) -> YarnVariant:
     keys, multiplier = net.keys, "rope.scaling.yarn_log_multiplier"  # other architectures mean another thing by it
-    ways = YarnWays(score_growth=keys.scale(multiplier, 0.0))
+    ways = YarnVariant(score_growth=keys.scale(multiplier, 0.0))
     is_kimi = (keys.integer("expert_count", 0), keys.number("rope.freq_base", 0.0)) == KIMI_K2
     if not is_kimi or "rope.scaling.yarn_beta_fast" in keys:
         return ways

@@ -2,7 +2,7 @@
 
 from engine.families.blocks import attention, output_head, read_heads
 from engine.families.feed_forward import experts, read_router
-from engine.families.rope import YarnWays, rotary
+from engine.families.rope import YarnVariant, rotary
 from engine.graph.builder import Builder
 from engine.graph.ops import Gating
 
@@ -11,7 +11,7 @@ GATING = Gating(slope=1.702, limit=7.0, shift=1.0)
 
 def forward(net: Builder) -> None:
     heads = read_heads(net)
-    rope = rotary(net, heads.key_size, interleaved=False, yarn=YarnWays(whole_bounds=False))
+    rope = rotary(net, heads.key_size, interleaved=False, yarn=YarnVariant(whole_bounds=False))
     router = read_router(net)
     net.keys.integer("attention.sliding_window", least=1)  # it has one
 

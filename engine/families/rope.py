@@ -27,7 +27,7 @@ class Rotary:
 
 
 @dataclass(frozen=True)
-class YarnWays:
+class YarnVariant:
     """Where a family departs from the usual YaRN."""
 
     whole_bounds: bool = True  # the ends of the ramp are rounded outwards
@@ -35,10 +35,12 @@ class YarnWays:
     score_growth: float = 0.0  # with it, whole scores are sharpened in place of the rotated values
 
 
-USUAL_YARN = YarnWays()
+USUAL_YARN = YarnVariant()
 
 
-def rotary(net: Builder, head_size: int, *, interleaved: bool, yarn: YarnWays = USUAL_YARN, suffix: str = "") -> Rotary:
+def rotary(
+    net: Builder, head_size: int, *, interleaved: bool, yarn: YarnVariant = USUAL_YARN, suffix: str = ""
+) -> Rotary:
     """`suffix` ends the keys for layers with a window. Those see no farther in a long context, so are not scaled."""
     keys = net.keys.under("rope")
     size = keys.integer(f"dimension_count{suffix}", head_size, least=2, most=min(head_size, MAX_ROTATED))
@@ -67,7 +69,7 @@ def rotary(net: Builder, head_size: int, *, interleaved: bool, yarn: YarnWays = 
     return Rotary(angles, interleaved, score_scale)
 
 
-def _yarn_magnitude(net: Builder, growth: float, yarn: YarnWays) -> float:
+def _yarn_magnitude(net: Builder, growth: float, yarn: YarnVariant) -> float:
     """The length of the rotated vectors. `growth` is the logarithm of the factor."""
     keys, usual = net.keys.under("rope.scaling"), 1 + 0.1 * growth
     if given := keys.scale("yarn_attn_factor", 0.0):
@@ -79,7 +81,7 @@ def _yarn_magnitude(net: Builder, growth: float, yarn: YarnWays) -> float:
     return usual / (1 + 0.1 * keys.scale("yarn_log_multiplier", 0.0) * growth)  # Mistral's mscale_all_dim
 
 
-def _yarn_ramp(net: Builder, base: float, size: int, yarn: YarnWays) -> NDArray[np.float64]:
+def _yarn_ramp(net: Builder, base: float, size: int, yarn: YarnVariant) -> NDArray[np.float64]:
     """0 for the pairs that turn many times within the original context, rising to 1 for those that hardly turn."""
     keys = net.keys.under("rope.scaling")
     if base <= 1:

@@ -25,7 +25,6 @@ class Guess(NamedTuple):
 class Drafter(Protocol):
     def propose(self, jobs: Sequence[Job], most: int) -> list[list[Guess]]:
         """For each job of a step, up to `most` tokens that may follow its own, which only ever grow."""
-        ...
 
 
 class DraftCost:

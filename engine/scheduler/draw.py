@@ -5,7 +5,7 @@ all the others together are known to weigh under TAIL_BOUND. They are weighed on
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -15,7 +15,7 @@ from engine.backends.step import Logits
 
 TAIL_BOUND = 0.1
 LARGEST_HEAD = 0.2  # of the row: to pick out more costs more than to weigh it all
-SECTOR = 256  # weights
+BLOCK = 256  # weights
 
 Weights = NDArray[np.float32]
 Tokens = NDArray[np.intp]
@@ -35,24 +35,24 @@ class Distribution:
             head = (logits >= peak + temperature * math.log(TAIL_BOUND / len(logits))).nonzero()[0]
             if len(head) < LARGEST_HEAD * len(logits):
                 self._head, self._has_tail = head, True
-        self._wheel = _Wheel(self._weigh(logits if self._head is None else logits[self._head]))
+        self._weighed = _Categorical(self._weigh(logits if self._head is None else logits[self._head]))
 
     def draw(self, uniform: Uniform, top_p: float, min_p: float) -> int:
-        if self._is_share(self._wheel.mass, uniform()):
-            tokens, weights, drawn = self._head, self._wheel.weights, self._wheel.spin(uniform)
+        if self._is_share(self._weighed.mass, uniform()):
+            tokens, weights, drawn = self._head, self._weighed.weights, self._weighed.sample(uniform)
         else:
-            tokens, weights, drawn = None, self._weights, self._tail.spin(uniform)
+            tokens, weights, drawn = None, self._weights, self._tail.sample(uniform)
         # Top-p and min-p by rejection: a token that they cut takes every lighter one with it.
         while (top_p < 1 or min_p) and (weight := weights.item(drawn)) < 1:
-            heavier = _Wheel(weights * (weights > weight if weight >= min_p else weights >= min_p))
+            heavier = _Categorical(weights * (weights > weight if weight >= min_p else weights >= min_p))
             if weight >= min_p and not self._is_share(heavier.mass, top_p):
                 break
-            drawn = heavier.spin(uniform)
+            drawn = heavier.sample(uniform)
         return drawn if tokens is None else tokens.item(drawn)
 
     def _is_share(self, mass: float, share: float) -> bool:
         """Whether `mass` is at least `share` of the whole row's."""
-        head = self._wheel.mass
+        head = self._weighed.mass
         if mass < share * head:
             return False
         if not self._has_tail or mass >= share * (head + TAIL_BOUND):
@@ -64,10 +64,10 @@ class Distribution:
         return self._weigh(self._logits)
 
     @cached_property
-    def _tail(self) -> "_Wheel":
+    def _tail(self) -> "_Categorical":
         weights = self._weights.copy()
         weights[self._head] = 0
-        return _Wheel(weights)
+        return _Categorical(weights)
 
     def _weigh(self, logits: Logits) -> Weights:
         weights = logits - self._peak
@@ -77,22 +77,22 @@ class Distribution:
         return weights
 
 
-class _Wheel:
-    """Picks an index in proportion to its weight. A running sum is slow, so a large wheel first picks a sector."""
+class _Categorical:
+    """Picks an index in proportion to its weight. A running sum is slow, so with many it first picks a block."""
 
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
-        self._has_sectors = len(weights) > 16 * SECTOR
-        parts = np.add.reduceat(weights, np.arange(0, len(weights), SECTOR)) if self._has_sectors else weights
+        self._has_blocks = len(weights) > 16 * BLOCK
+        parts = np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)) if self._has_blocks else weights
         self._sums = np.add.accumulate(parts, dtype=np.float64)
         self.mass: float = self._sums.item(-1)
 
-    def spin(self, uniform: Uniform) -> int:
+    def sample(self, uniform: Uniform) -> int:
         part = int(self._sums.searchsorted(uniform() * self.mass, "right"))
-        if not self._has_sectors:
+        if not self._has_blocks:
             return part
-        first = part * SECTOR
-        return first + _Wheel(self.weights[first : first + SECTOR]).spin(uniform)
+        first = part * BLOCK
+        return first + _Categorical(self.weights[first : first + BLOCK]).sample(uniform)
 
 
 def top(logits: Logits, k: int) -> Tokens:
@@ -102,3 +102,37 @@ def top(logits: Logits, k: int) -> Tokens:
     kept = logits[tokens]
     largest: Tokens = tokens[kept >= np.partition(kept, -k)[-k]]
     return largest
+
+
+def _top_n_sigma(logits: Logits, deviations: float, _: float) -> float:
+    return float(logits.max() - deviations * logits.std(dtype=np.float64)) if deviations > 0 else -math.inf
+
+
+def _top_k(logits: Logits, count: float, _: float) -> float:
+    return float(np.partition(logits, -int(count))[-int(count)]) if 0 < count < len(logits) else -math.inf
+
+
+def _top_p(logits: Logits, share: float, temperature: float) -> float:
+    if share >= 1:
+        return -math.inf
+    weights = np.exp((logits - logits.max()) / temperature)
+    mass = weights.sum(dtype=np.float64)
+    # The tokens below this weigh less together than what is cut, so they need no sorting.
+    head = (weights >= min(1, (1 - share) * mass / len(logits))).nonzero()[0]
+    head = head[np.argsort(-logits[head])]
+    last = np.cumsum(weights[head], dtype=np.float64).searchsorted(share * mass)
+    return float(logits[head[min(last, len(head) - 1)]])
+
+
+def _min_p(logits: Logits, share: float, temperature: float) -> float:
+    return float(logits.max()) + temperature * math.log(share) if share else -math.inf
+
+
+# Cuts for a request that chose their order. Distribution does the usual order faster.
+# Each takes finite logits, its field's value and the temperature so far, and gives the least logit that it keeps.
+FLOORS: Mapping[str, Callable[[Logits, float, float], float]] = {
+    "top_n_sigma": _top_n_sigma,
+    "top_k": _top_k,
+    "top_p": _top_p,
+    "min_p": _min_p,
+}

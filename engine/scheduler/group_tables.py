@@ -12,25 +12,19 @@ NOT_KEPT = -1
 class GroupTable(Protocol):
     """A position here is a count of tokens: the place after that many."""
 
-    pool: PagePool
-
     def held(self) -> Sequence[int]: ...
 
     def open(self, start: int, end: int, stops: Collection[int], take: Take) -> Sequence[int]:
         """The page table for a segment, after which the sequence may go on from any of `stops`. One is `end`."""
-        ...
 
     def at(self, position: int) -> Sequence[int]:
         """The pages that restore one of the stops, if it is the end of a page."""
-        ...
 
     def close(self, position: int) -> None:
         """Goes on from one of the stops, and gives back what that does not need."""
-        ...
 
     def restore(self, position: int, pages: Sequence[int]) -> None:
         """Gives back all that it holds, and goes on from what `at` gave, or from 0 with no pages."""
-        ...
 
 
 class WindowTable:

@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from engine.backends.cpu import _native
 from engine.backends.step import Logits
 from engine.errors import GrammarError, MoeboxError
-from engine.scheduler.cuts import FLOORS
-from engine.scheduler.draw import Distribution, top
+from engine.scheduler.draw import FLOORS, Distribution, top
 
 COLDEST = 1e-5  # a lower temperature is greedy, so that dividing by it cannot overflow
 STRONGEST_REPETITION = 1e6  # likewise
@@ -56,11 +55,9 @@ class Constraint(Protocol):
 
     def allowed(self) -> NDArray[np.uint8] | None:
         """Token t is allowed if bit t % 8 of byte t // 8 is set. None allows them all."""
-        ...
 
     def accept(self, token: int) -> None:
         """Takes each token but an end token."""
-        ...
 
 
 class NotFiniteError(MoeboxError):
@@ -147,9 +144,8 @@ class _Penalties:
         self._window = sampling.repeat_last_n
         prompt = prompt if self._repetition != 1 else ()
         prompt = prompt if self._window < 0 else prompt[max(0, len(prompt) - self._window) :]
-        self._recent = deque(
-            (token, False) for token in (prompt if self._window >= 0 else ())
-        )  # and if it is a reply's
+        # The tokens in the window, each with whether it is the reply's.
+        self._recent = deque((token, False) for token in (prompt if self._window >= 0 else ()))
         self._seen, self._replied = Counter(prompt), Counter[int]()
         self._slots = {token: slot for slot, token in enumerate(self._seen)}
         self._tokens = np.array(list(self._slots), np.intp)

@@ -1,6 +1,8 @@
 """From a file and a Plan to everything that serves it."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,13 +15,43 @@ from engine.modelfile.model import open_model
 from engine.planner.plan import Plan
 from engine.scheduler.defaults import model_sampling
 from engine.scheduler.sampler import Sampling
-from engine.server.generation.dialects import Dialects
 from engine.server.generation.transcripts import Transcripts
-from engine.settings import Settings
+from engine.settings import Reasoning, Settings
+from engine.text.dialect import Dialect
 from engine.text.grammar import Grammars
 from engine.text.quoting import Quoting
 from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer
+
+
+class Dialects:
+    """A sandbox for each chat that is being rendered, so that a slow one holds up no other tenant's.
+
+    A second is made only when two are wanted at once.
+    """
+
+    def __init__(self, first: ChatTemplate, another: Callable[[], ChatTemplate], reasoning: Reasoning | None) -> None:
+        self._another, self._reasoning = another, reasoning
+        self._templates = [first]
+        self._idle = [Dialect(first, reasoning)]
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def borrowed(self) -> Iterator[Dialect]:
+        with self._lock:
+            if not self._idle:
+                self._templates.append(self._another())
+                self._idle.append(Dialect(self._templates[-1], self._reasoning))
+            dialect = self._idle.pop()
+        try:
+            yield dialect
+        finally:
+            with self._lock:
+                self._idle.append(dialect)
+
+    def close(self) -> None:
+        for template in self._templates:
+            template.close()
 
 
 @dataclass(frozen=True)
