@@ -10,9 +10,9 @@ from pydantic import Field
 from engine.convert.checkpoint import Checkpoint
 from engine.convert.documents import Document
 from engine.convert.encoding import Tensor
+from engine.convert.families.decoder import Multimodal
 from engine.convert.families.fields import Count, CountOrZero, Positive, inexpressible
 from engine.convert.families.layer import Layer
-from engine.convert.families.multimodal import Multimodal
 from engine.errors import MoeboxError
 
 _STILL = 1e30  # a divisor of RoPE's frequency that keeps a pair from turning

@@ -11,10 +11,9 @@ from pydantic import AliasChoices, Field
 
 from engine.convert.checkpoint import Checkpoint
 from engine.convert.encoding import Role, Tensor
-from engine.convert.families.decoder import Decoder
+from engine.convert.families.decoder import Decoder, Multimodal
 from engine.convert.families.fields import Count, Positive, inexpressible
 from engine.convert.families.layer import Layer
-from engine.convert.families.multimodal import Multimodal
 from engine.convert.families.qwen import SharedMixture
 from engine.convert.weights import Rows, Weight
 from engine.errors import MoeboxError
