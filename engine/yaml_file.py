@@ -28,6 +28,8 @@ LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 # Where a space gives a line its place or sets off a value. To YAML, these others are letters.
 WIDE_SPACE = re.compile(r"[ \t]*+(?:-|(?:- ++)?\w++:)?([^\S \t]|[\u200b\u2060\ufeff])")
 STRAY_TABS = re.compile(r"^\t[ \t]*+(?=#|$)", re.MULTILINE)  # on a line with no value, only libyaml minds them
+# A block whose text begins with a tab is valid, but only PyYAML's own parser reads it.
+TEXT_BEGINS_WITH_TAB = re.compile(r"[|>][+-]? *+(?:#.{0,200}+)?\n[ \n]*+(?<= )\t")
 NULL, MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 MAY_BE_EMPTY = (tuple, Mapping, object)  # elsewhere a missing value could widen a rule, or keep a default, unseen
 
@@ -71,11 +73,12 @@ class Document(Generic[T]):
             line = text.count("\n", 0, control.start()) + 1
             raise self.error_at(line, f"{control[0]!a} is not text", "give a YAML file, saved as UTF-8")
         text = STRAY_TABS.sub("", text)
+        loader = yaml.SafeLoader if TEXT_BEGINS_WITH_TAB.search(text) else LOADER
         lines = dict(enumerate(text.splitlines()))  # those within a value are taken out as the parser passes them
         try:
-            self._check_events(yaml.parse(text, LOADER), lines)
+            self._check_events(yaml.parse(text, loader), lines)
             self._check_spaces(lines)
-            roots: list[yaml.Node] = [root for root in yaml.compose_all(text, LOADER) if root.tag != NULL]
+            roots: list[yaml.Node] = [root for root in yaml.compose_all(text, loader) if root.tag != NULL]
         except yaml.MarkedYAMLError as error:
             at = _line(error.problem_mark)
             self._check_spaces({index: line for index, line in lines.items() if index < at})
@@ -193,7 +196,7 @@ def _syntax_error(error: yaml.MarkedYAMLError, line: str) -> tuple[str, str]:
     if line.startswith("```"):
         return "this is a code fence", "remove the lines that begin with ```"
     if re.match(" *\t", line):
-        return "this is indented with a tab", "indent it with spaces; for a text that begins with a tab, write |2 for |"
+        return "this is indented with a tab", "indent it with spaces"
     context = f", {error.context} from line {_line(error.context_mark)}" if error.context and error.context_mark else ""
     cause = f"this is not valid YAML ({error.problem}{context})"
     if "escape" in str(error.problem):

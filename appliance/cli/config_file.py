@@ -98,7 +98,7 @@ def _wait_for(client: Client, model: DeclaredModel) -> None:
         if not view["should_run"]:
             raise MoeboxError(f"{model.name} was stopped before it was ready", "apply the file again")
         if view["state"] == "ready":
-            warn(*view["plan"]["warnings"], *view["degraded"])
+            warn(*(view["plan"] or {}).get("warnings", ()), *view["degraded"])
             print(f"{model.name} is ready at {client.base_url}/v1.", file=sys.stderr)
         else:
             print(f"{model.name} is unloaded: {view['note']}", file=sys.stderr)

@@ -103,7 +103,6 @@ def test_a_path_is_told_from_a_repo(file, source, meant):
         ("keys:\n  - {name: a, env: WEBUI_KEY, scope: admin}", 2, "only the key named admin"),
         ("keys:\n  - {name: a, env: WEBUI_KEY}\n  - {name: b, env: WEBUI_KEY}", 3, "a and b are the same"),
         ("daemon:\n\thost: |\n\t\ta\n\t\t\tb", 2, "indented with a tab: indent it with spaces"),
-        (MODEL + "    settings:\n      chat_template: |\n        \t{{ a }}", 6, "begins with a tab, write |2"),
         ("daemon:\n  port: 1\n  hf_token:\n    evn: A", 4, "'evn' is not a key of hf_token: did you mean env?"),
         ("daemon:\n  allowed_hosts:\n    - a\n    - [b]", 4, "an item of allowed_hosts is not a single value"),
         ("daemon:\n  runtime: dokcer", 2, "did you mean docker?"),
@@ -135,9 +134,8 @@ ODD = ["\u3000", "\xa0", "\u200b", "\ufeff", "\ufffd"]
 @pytest.mark.parametrize("template", ["{0}{{{{ a }}}}\n", "{{{{ a }}}}{0}b\n{0}c\n\n {0}\nkey:{0}d\n```\n"])
 def test_a_template_is_kept_exactly(file, template, odd):
     template = template.format(odd)
-    indent = "2" if template.startswith("\t") else ""
     block = "".join(f"        {line}\n" for line in template.split("\n")[:-1])
-    file.write_text(f"{MODEL}    settings:\n      chat_template: |{indent}\n{block}    start: true\n", encoding="utf-8")
+    file.write_text(f"{MODEL}    settings:\n      chat_template: |\n{block}    start: true\n", encoding="utf-8")
     assert read_config(file).models[0].settings.chat_template == template
 
 

@@ -19,7 +19,7 @@ from tests.support.models import real_gguf
 
 pytestmark = [emulated_only, pytest.mark.slow]
 
-WEB_PACKAGES = "flask gunicorn waitress docker httpx llguidance typer hypothesis"
+WEB_PACKAGES = "flask gunicorn docker httpx llguidance typer hypothesis"
 
 
 def test_every_aim_is_measured(tmp_path):
