@@ -3,7 +3,8 @@
 from flask import Blueprint, Flask
 from werkzeug.exceptions import HTTPException
 
-from appliance.access import logged_in, register_login
+from appliance.access.guard import register_login
+from appliance.access.sessions import logged_in
 from appliance.services import Services
 from engine.errors import MoeboxError
 from webui import chat, library, login, logs, machine, model, picker, settings

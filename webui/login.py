@@ -3,7 +3,8 @@
 from flask import Blueprint, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from appliance.access import log_in, log_out, logged_in
+from appliance.access.guard import log_in, log_out
+from appliance.access.sessions import logged_in
 from appliance.errors import status_of
 from appliance.web.proxies import own_page
 from engine.errors import MoeboxError

@@ -5,7 +5,7 @@ from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import HTTPException
 from werkzeug.utils import secure_filename
 
-from appliance.access import wants_page
+from appliance.access.guard import wants_page
 from appliance.errors import NotFound, Unauthorized, status_of
 from appliance.web.problems import answer_http_error
 from engine.errors import MoeboxError

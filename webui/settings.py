@@ -3,7 +3,7 @@
 from flask import Blueprint, Response, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from appliance.access import log_in
+from appliance.access.guard import log_in
 from appliance.services.keys import NamedScope
 from appliance.settings.daemon import DaemonSettings
 from webui.context import services

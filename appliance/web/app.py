@@ -6,9 +6,9 @@ from typing import Any
 from flask import Flask, has_request_context
 from flask_openapi.openapi import OpenAPI
 
-from appliance.access import protect
+from appliance.access.guard import protect
 from appliance.services import Services
-from appliance.web.control import control_api
+from appliance.web.control import access, config, jobs, library, logs, machine, models
 from appliance.web.control.conventions import SECURITY_SCHEMES, NameConverter, refuse_invalid
 from appliance.web.gateway import gateway
 from appliance.web.metrics import offer_metrics
@@ -41,8 +41,8 @@ def create_app(services: Services, session_secret: str) -> Flask:
     app.url_map.merge_slashes = False
     protect(app, services, session_secret, public={"health"})
     answer_errors(app)
-    for routes in control_api(services):
-        app.register_api(routes)
+    for subject in (machine, library, models, logs, jobs, access, config):
+        app.register_api(subject.routes(services))
     app.register_blueprint(reference(app))
     app.register_blueprint(gateway(services, session_secret))
     offer_metrics(app, services)

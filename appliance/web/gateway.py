@@ -15,7 +15,7 @@ from urllib.parse import quote
 from flask import Blueprint, Response, request
 from pydantic_core import to_json
 
-from appliance.access import caller
+from appliance.access.guard import caller
 from appliance.errors import Conflict, NotFound, Unavailable
 from appliance.services import Services
 from appliance.services.keys import ADMIN

@@ -1,7 +1,6 @@
 """Tells apart the ways in which a worker ends, and says which of them are worth another try."""
 
 import signal
-from dataclasses import dataclass
 
 from appliance.children import describe_exit
 from appliance.store import StoredModel
@@ -25,10 +24,10 @@ class VramShortage(MoeboxError):
     """The worker found less VRAM than its plan counts on."""
 
 
-@dataclass(frozen=True)
 class Failures:
-    model: StoredModel
-    plan: Plan | PlanSummary
+    def __init__(self, model: StoredModel, plan: Plan | PlanSummary) -> None:
+        self.model, self.plan = model, plan
+        self._see_log = f"see `moebox logs {model.name}`"
 
     def of_exit(self, exit: Exit, last_line: str, *, kernel_killed: bool) -> MoeboxError:
         """`kernel_killed`: the kernel has killed some process for want of memory since the worker last answered."""
@@ -84,7 +83,3 @@ class Failures:
         """A worker in a container knows its file by another path."""
         inside = f"{MODEL_FOLDER}/"
         return f"{self.model.path.parent}/{cause.removeprefix(inside)}" if cause.startswith(inside) else cause
-
-    @property
-    def _see_log(self) -> str:
-        return f"see `moebox logs {self.model.name}`"

@@ -6,7 +6,6 @@ import re
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
@@ -23,13 +22,9 @@ _unsaved: dict[Path, bytearray] = {}
 _lock = threading.RLock()  # a finaliser may log
 
 
-@dataclass(frozen=True)
 class Log:
-    file: Path
-
-    @property
-    def _older(self) -> Path:
-        return self.file.with_suffix(".log.1")
+    def __init__(self, file: Path) -> None:
+        self.file, self._older = file, file.with_suffix(".log.1")
 
     def append(self, data: bytes) -> None:
         """Never fails: a full disk must not stop a model that is serving."""

@@ -13,9 +13,10 @@ from appliance.library.names import check_name
 from appliance.library.recommend import recommend
 from appliance.library.refs import parse_ref
 from appliance.library.views import QuantView
-from appliance.planning.snapshot import preview
+from appliance.planning.sharing import PlanInput
+from appliance.planning.snapshot import take_snapshot
 from engine.errors import MoeboxError
-from engine.families import FAMILIES
+from engine.families import FAMILIES, build_graph
 from engine.modelfile.header import FIRST_READ
 from engine.modelfile.model import open_model
 from engine.planner.machine import Limits
@@ -70,7 +71,8 @@ def test_each_quant_gets_the_planners_verdict_and_one_vocabulary_is_fetched(libr
     assert [row.quality for row in view.quants] == ["low", "good", "high", "full"]
     for row in view.quants:
         model = open_model(quant_files / row.quant)
-        plan = preview(home, model, Settings(), None, host=host)
+        wanted = PlanInput(None, model.paths[0], build_graph(model), Settings())
+        plan = take_snapshot(home, host, probe=True).plan(wanted)
         assert (row.size_bytes, row.decode_tps or 0) == (model.size_bytes, plan.decode_tps)
         assert not plan.fits or (row.host_mib, row.context) == (plan.host_mib, plan.context)
     assert "the largest that fits is Q6_K" in view.quants[-1].failure.remedy
