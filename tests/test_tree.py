@@ -40,7 +40,7 @@ def test_an_import_in_the_wrong_direction_breaks_its_contract(tmp_path):
         "engine.worker": "appliance.home",
         "appliance.cli.up": "webui",
         "appliance.store": "torch",
-        "webui.language": "appliance.cli.table",
+        "webui.language": "appliance.cli.output",
         "engine.graph.ops": "engine.planner.plan",
         "engine.backends.reference.ops": "engine.backends.cpu",
         "engine.version": "transformers",

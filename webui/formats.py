@@ -8,7 +8,7 @@ from markupsafe import Markup, escape
 
 from appliance.settings.policy import format_time
 from engine.units import MIB, format_bytes, format_rate
-from webui.edits import mark
+from webui.forms import mark
 
 COMMAND_OR_FLAG = re.compile(r"`([^`]+)`|(?<!\S)(--[a-z][a-z-]*)")
 

@@ -9,8 +9,8 @@ from appliance.settings.policy import Policy
 from appliance.views import ModelView
 from engine.errors import MoeboxError
 from webui.context import services
+from webui.forms import fields_of, read_form, read_policy, was_changed_elsewhere
 from webui.logs import numbered_lines
-from webui.model_form import fields_of, read_form, read_policy, was_changed_elsewhere
 from webui.replies import go_to, stay_on
 
 LAST_LINES = 12  # of the log, under a failure

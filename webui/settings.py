@@ -7,7 +7,7 @@ from appliance.access.guard import log_in
 from appliance.services.keys import NamedScope
 from appliance.settings.daemon import DaemonSettings
 from webui.context import services
-from webui.edits import edited
+from webui.forms import edited
 from webui.replies import attachment, stay_on
 
 blueprint = Blueprint("settings", __name__)

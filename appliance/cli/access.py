@@ -13,7 +13,7 @@ import typer
 from appliance.admin_key import AdminKey
 from appliance.cli.client import Client, DaemonError
 from appliance.cli.options import AsJson
-from appliance.cli.table import table
+from appliance.cli.output import table
 from appliance.home import Home, read_line
 from appliance.settings.daemon import VARIABLES
 from engine.errors import MoeboxError

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from appliance.cli.progress import show_progress, warn
+from appliance.cli.output import show_progress, warn
 from appliance.home import DEFAULT_HOST, DEFAULT_PORT, Home, key_from_environment, read_key, read_line
 from appliance.library.refs import absolute_ref
 from engine.errors import MoeboxError

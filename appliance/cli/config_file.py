@@ -12,7 +12,7 @@ import typer
 
 from appliance.cli.client import POLL_SECONDS, Client, NoDaemon, model_route, wait
 from appliance.cli.options import AsJson
-from appliance.cli.progress import warn
+from appliance.cli.output import warn
 from appliance.config.declaration import ADMIN, Declaration, DeclaredModel
 from appliance.library.refs import parse_ref
 from engine.errors import MoeboxError

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from appliance.cli.progress import show_progress, warn
+from appliance.cli.output import show_progress, warn
 from engine.settings import OutputType
 from engine.units import format_bytes
 

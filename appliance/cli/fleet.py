@@ -7,7 +7,7 @@ import typer
 
 from appliance.cli.client import Client, route_of, wait, wait_until_ready
 from appliance.cli.options import AsJson, Name
-from appliance.cli.table import table
+from appliance.cli.output import table
 from appliance.settings.policy import Policy, parse_policy
 from engine.errors import MoeboxError
 

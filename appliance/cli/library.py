@@ -10,8 +10,7 @@ import typer
 
 from appliance.cli.client import POLL_SECONDS, Client, DaemonError, model_route, route_of, wait, wait_until_ready
 from appliance.cli.options import AsJson, Name, with_settings
-from appliance.cli.progress import warn
-from appliance.cli.table import table
+from appliance.cli.output import table, warn
 from appliance.library.refs import absolute_ref, full_path, is_ref, parse_ref
 from engine.errors import MoeboxError
 from engine.settings import Settings

@@ -5,7 +5,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from appliance.cli.progress import warn
+from appliance.cli.output import warn
 from appliance.errors import NotFound
 from appliance.home import Home
 from appliance.library.names import find_model

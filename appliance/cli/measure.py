@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from appliance.cli.options import AsJson, Model, with_settings
-from appliance.cli.progress import warn
+from appliance.cli.output import warn
 from engine.errors import MoeboxError
 from engine.settings import MAX_BATCH, MAX_TOKENS, Settings, flag_name, parse_settings
 from engine.units import round_up

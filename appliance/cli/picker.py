@@ -10,7 +10,7 @@ import typer
 
 from appliance.cli.client import POLL_SECONDS, Client
 from appliance.cli.options import AsJson
-from appliance.cli.table import table
+from appliance.cli.output import table
 from appliance.library.refs import DEFAULT_HUB, MIN_TPS, HubName
 from engine.errors import MoeboxError, escaped
 from engine.units import format_bytes, format_rate

@@ -5,7 +5,7 @@ from importlib import resources
 
 import yaml
 
-from appliance.library.recommend import GOOD_BITS, USEFUL_CONTEXT, recommend
+from appliance.library.quants import GOOD_BITS, USEFUL_CONTEXT, recommend
 from appliance.library.refs import AUTO, MIN_TPS, Ref
 from appliance.library.views import CatalogModel, QuantView
 from appliance.views import View

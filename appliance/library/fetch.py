@@ -16,8 +16,7 @@ from appliance.library.hubs import open_hub
 from appliance.library.hubs.connection import BACKGROUND
 from appliance.library.hubs.hub import Gone, Hub, Listing
 from appliance.library.job import Job
-from appliance.library.quants import choose_quant, name_quants, selected
-from appliance.library.recommend import recommend
+from appliance.library.quants import choose_quant, name_quants, recommend, selected
 from appliance.library.refs import AUTO, MIN_TPS, Ref
 from appliance.library.remote import RemoteModels, runnable_graph
 from appliance.library.survey import survey, with_disk_room

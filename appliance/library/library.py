@@ -14,7 +14,7 @@ from appliance.library.hubs.connection import NO_RETRIES
 from appliance.library.names import as_name, by_name, default_name, free_name, pulled_from
 from appliance.library.picker import Picker
 from appliance.library.pulls import Pulls, explained
-from appliance.library.recommend import recommend
+from appliance.library.quants import recommend
 from appliance.library.refs import DEFAULT_HUB, MIN_TPS, HubName, Ref, parse_ref
 from appliance.library.scan import Scanner
 from appliance.library.survey import with_disk_room

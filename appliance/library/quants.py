@@ -1,4 +1,4 @@
-"""Chooses among a repo's GGUF files by the QUANT in their names."""
+"""Chooses among a repo's GGUF files: by the QUANT in their names, or the best one for this machine."""
 
 import re
 from collections import Counter
@@ -6,12 +6,22 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from appliance.library.refs import AUTO
+from appliance.library.views import Quality, QuantView
 from engine.errors import MoeboxError
+from engine.modelfile.checkpoints import DEFAULT_KIND
 from engine.modelfile.shards import first_shard
+from engine.units import format_bytes, format_rate
 
 QUANT = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]+)*|B?F16|F32|FP16|(?:MX|NV)FP4\w*)(?![A-Z0-9])")
 
 Candidates = Mapping[str, Sequence[str]]  # the files of each thing that may be a model, by the first of them
+LOSSLESS_BITS = 8.0  # past this, a larger file is only slower
+GOOD_BITS = 4.0  # below this, replies get worse quickly
+USEFUL_CONTEXT = 8192
+# The least bits per weight of each.
+QUALITIES: tuple[tuple[float, Quality], ...] = (
+    (LOSSLESS_BITS, "full"), (5.3, "high"), (GOOD_BITS, "good"), (3.0, "fair"), (2.2, "low"), (0, "lowest"),
+)  # fmt: skip
 
 
 def list_candidates(paths: Iterable[str]) -> Candidates:
@@ -80,3 +90,49 @@ def _label(path: str) -> str | None:
 def _spell(path: str) -> str:
     """A path, in the characters that a REF allows after its colon."""
     return re.sub(r"[^\w.+-]", "-", path, flags=re.ASCII).lstrip(".+-")
+
+
+def quality(bits_per_weight: float) -> Quality:
+    return next(name for least, name in QUALITIES if bits_per_weight >= least)
+
+
+def recommend(quants: Sequence[QuantView], min_tps: float) -> tuple[QuantView | None, str]:
+    """The best quality that fits at that speed, and a sentence that says why."""
+    for each in quants:
+        if each.state == "checkpoint" and each.quant == DEFAULT_KIND:
+            return each, f"This is a checkpoint, and {each.quant} halves it with next to no loss."
+    if not (fitting := [each for each in quants if each.state == "fits"]):
+        return None, _why_none(quants)
+    # A repo may hold a small draft model too.
+    largest = max(_weights(each) for each in quants if each.bits_per_weight)
+    if not (fitting := [each for each in fitting if 2 * _weights(each) > largest]):
+        return None, _why_none([each for each in quants if each.state != "fits"])
+    context = min(USEFUL_CONTEXT, max(each.context or 0 for each in fitting))
+    roomy = [each for each in fitting if (each.context or 0) >= context]
+    choices = [each for each in roomy if each.fits_disk] or roomy
+    where = "this machine and its free disk" if len(choices) < len(roomy) else "this machine"
+    speed = f"{format_rate(min_tps)} tokens/s"
+    if fast := [each for each in choices if (each.decode_tps or 0) >= min_tps]:
+        best = max(fast, key=_merit)
+        return best, f"{best.quant} is the best quality that fits {where} at {speed} or more."
+    if good := [each for each in choices if _merit(each)[0] >= GOOD_BITS]:
+        best = max(good, key=lambda each: each.decode_tps or 0)
+        return best, f"No quant reaches {speed} here. {best.quant} is the fastest of good quality."
+    best = max(choices, key=_merit)
+    return best, f"No quant reaches {speed} here. {best.quant} is the best quality that fits {where}."
+
+
+def _merit(quant: QuantView) -> tuple[float, int]:
+    return min(quant.bits_per_weight or 0, LOSSLESS_BITS), -quant.size_bytes
+
+
+def _weights(quant: QuantView) -> float:
+    return quant.size_bytes / (quant.bits_per_weight or 1)
+
+
+def _why_none(quants: Sequence[QuantView]) -> str:
+    if too_large := [each for each in quants if each.state == "too_large"]:
+        least = min(too_large, key=lambda each: each.size_bytes)
+        return f"No quant fits this machine. The smallest, {least.quant}, is {format_bytes(least.size_bytes)}."
+    causes = [each.failure.cause for each in quants if each.failure]
+    return f"No quant can be run: {causes[0]}."

@@ -9,8 +9,7 @@ from appliance.home import Home
 from appliance.library.conversion import converted_bytes, read_checkpoint
 from appliance.library.hubs.connection import Unreachable
 from appliance.library.hubs.hub import Gone, Hub, Listing
-from appliance.library.quants import name_quants, no_model
-from appliance.library.recommend import quality
+from appliance.library.quants import name_quants, no_model, quality
 from appliance.library.remote import REQUESTS, RemoteModels, runnable_graph
 from appliance.library.unfinished import all_records, unfinished
 from appliance.library.views import QuantView, RepoView

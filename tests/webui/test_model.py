@@ -11,8 +11,7 @@ from appliance.workers.supervisor import Supervisor
 from engine.settings import Settings
 from tests.support.shapes import described
 from tests.webui.reading import HTMX, MARKUP, MODEL, NAME, open_form, post, press, words
-from webui.edits import mark
-from webui.model_form import fields_of, read_form
+from webui.forms import fields_of, mark, read_form
 
 PREVIEW = f"/partials/plan/{NAME}"
 

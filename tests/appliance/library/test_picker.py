@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from appliance.library.catalog import rank_catalog, read_catalog
 from appliance.library.fetch import read_remote
 from appliance.library.names import check_name
-from appliance.library.recommend import recommend
+from appliance.library.quants import recommend
 from appliance.library.refs import parse_ref
 from appliance.library.views import QuantView
 from appliance.planning.sharing import PlanInput

@@ -1,7 +1,13 @@
-"""A model's settings as a form. Its fields derive from `Settings`, so a new setting appears without a change here."""
+"""The console's forms. A model's fields derive from `Settings`, so a new setting appears without a change here.
+
+Beside each field, the `drawn` macro puts a mark of the text that the field had. That tells what was typed from what the
+form was drawn with, so that a tab left open undoes no later change.
+"""
 
 import functools
+import hashlib
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,7 +16,6 @@ from appliance.settings.policy import Policy, parse_policy
 from engine.planner.machine import Machine
 from engine.settings import Settings, flag_name, parse_settings
 from engine.units import GIB, parse_size
-from webui.edits import edited, is_outdated, plain_lines
 
 Group = Literal["budget", "engine", "replies", "files"]
 
@@ -92,3 +97,21 @@ def _text(value: object) -> str:
 def _schemas() -> Mapping[str, Any]:
     properties: Mapping[str, Any] = Settings.model_json_schema()["properties"]
     return properties
+
+
+def mark(text: str) -> str:
+    return hashlib.sha256(plain_lines(text).encode(errors="replace")).hexdigest()[:16]
+
+
+def edited(form: Mapping[str, str]) -> dict[str, str]:
+    return {name: text for name, text in form.items() if form.get(f"drawn_{name}") != mark(text)}
+
+
+def is_outdated(form: Mapping[str, str], texts: Mapping[str, str]) -> bool:
+    """Whether the form would be drawn otherwise now, with these texts."""
+    return any(form.get(f"drawn_{name}") not in (None, mark(text)) for name, text in texts.items())
+
+
+def plain_lines(text: str) -> str:
+    """A browser changes a text area's line ends."""
+    return re.sub(r"\r\n?", "\n", text)

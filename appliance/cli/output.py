@@ -1,13 +1,21 @@
-"""What a command says on stderr: warnings, and progress as a bar on a terminal or a line a tenth elsewhere."""
+"""What commands print: tables, warnings, and progress as a bar on a terminal or a line a tenth elsewhere."""
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+
+from rich.cells import cell_len
 
 from engine.errors import escaped
 from engine.units import format_bytes
 
 Show = Callable[[str, int, int], None]  # stage, bytes done, and bytes in all or 0
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]  # a Chinese character takes two
+    padded = ([cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)] for row in rows)
+    return "\n".join("  ".join(cells).rstrip() for cells in padded)
 
 
 def warn(*warnings: str) -> None:
