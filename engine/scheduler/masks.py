@@ -8,7 +8,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from engine.scheduler.job import Job, Mask
 
-PATIENCE_SECONDS = 0.01  # a usual mask takes well under a millisecond
+WAIT_SECONDS = 0.01  # a usual mask takes well under a millisecond
 
 
 class Masks:
@@ -31,7 +31,7 @@ class Masks:
 
 def wait_for_any(jobs: Iterable[Job]) -> bool:
     """Whether one of their masks was ready within a moment."""
-    return bool(wait([job.mask for job in jobs if job.mask], PATIENCE_SECONDS, FIRST_COMPLETED).done)
+    return bool(wait([job.mask for job in jobs if job.mask], WAIT_SECONDS, FIRST_COMPLETED).done)
 
 
 def _allowed(job: Job) -> Mask:

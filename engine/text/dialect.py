@@ -3,19 +3,26 @@
 import itertools
 import json
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Literal, get_args
 
 from engine.errors import MoeboxError
 from engine.settings import Reasoning
-from engine.text.efforts import Effort, efforts_in, nearest
 from engine.text.replies import CALL_FORMATS, THINKING
 from engine.text.replies.format import NAME_SUFFIX, THINK, CallFormat, Tool
 from engine.text.replies.history import alternating, extend_system, fold_system, in_call_order, system_as_user
 from engine.text.replies.parser import Expected, State
 from engine.text.replies.pieces import Json
 from engine.text.template import ChatTemplate
+
+# How hard a model is asked to reason. Each chat template has its own few names for that.
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+_SCALE: tuple[Effort, ...] = get_args(Effort)
+_COMMON = "low", "medium", "high"
 
 
 @dataclass(frozen=True)
@@ -78,7 +85,7 @@ class Dialect:
         thought = chat.thought if chat.prefill and self._thinking else ""
         think = bool(thought) if chat.prefill else self._think if chat.think is None else chat.think
         asked = "none" if think is False else chat.effort
-        variables = _switches(think, asked and nearest(asked, self._efforts)) | chat.variables
+        variables = _switches(think, asked and nearest_effort(asked, self._efforts)) | chat.variables
         shown = chat.tools if calls else ()  # also where none may be called, so that the cached prefix holds
         if shown and calls and calls.describe and not self._shows_tools:
             messages = extend_system(messages, calls.describe(shown))
@@ -216,3 +223,15 @@ def _quote_arguments(message: Json) -> Json:
         for call in message.get("tool_calls", ())
     ]
     return message | {"tool_calls": calls} if calls else message
+
+
+def efforts_in(source: str) -> list[Effort]:
+    """Those that a template may take: the common ones, which it may just print, and any that it names."""
+    return [effort for effort in _SCALE if effort in _COMMON or re.search(rf"""["']{effort}["']""", source)]
+
+
+def nearest_effort(effort: Effort, known: Sequence[Effort]) -> Effort | None:
+    """Of two that are as near, the higher. Asking for some reasoning never turns it off."""
+    place = _SCALE.index(effort)
+    others = (each for each in reversed(known) if each != "none" or effort == "none")
+    return min(others, key=lambda each: abs(_SCALE.index(each) - place), default=None)

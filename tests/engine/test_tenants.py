@@ -117,7 +117,7 @@ class Slow:
 
 @pytest.mark.parametrize("quick", [0, 2])
 def test_a_slow_mask_holds_up_only_its_own_reply(quick, monkeypatch):
-    monkeypatch.setattr(masks, "PATIENCE_SECONDS", 0.002)
+    monkeypatch.setattr(masks, "WAIT_SECONDS", 0.002)
     generator, _ = checksum_generator(draft_tokens=3, max_outputs=8)
     slow = Slow(quick)
     stuck, other = send(generator, b"a", [1], 9, constraint=slow), send(generator, b"b", [2], 30, constraint=Slow(99))
@@ -131,7 +131,7 @@ def test_a_slow_mask_holds_up_only_its_own_reply(quick, monkeypatch):
 @any_cache
 @pytest.mark.parametrize(("max_batch", "prompt"), [(1, 4), (4, 58)], ids=["the only seat", "every page"])
 def test_a_reply_that_waits_for_its_mask_uses_up_its_turn(groups, max_batch, prompt, monkeypatch):
-    monkeypatch.setattr(masks, "PATIENCE_SECONDS", 0.001)
+    monkeypatch.setattr(masks, "WAIT_SECONDS", 0.001)
     monkeypatch.setattr("engine.scheduler.scheduler.TURN_TOKENS", 70)
     generator, _ = checksum_generator(max_batch=max_batch, groups=groups)
     slow = Slow(1)

@@ -22,8 +22,7 @@ from engine.server.protocols.parts import placeholder, show
 from engine.server.protocols.refused import Neutral
 from engine.server.protocols.tools import Allowed, EarlierCall, Function, Hosted, Offered, choose_tools
 from engine.server.protocols.turns import continued
-from engine.text.dialect import Chat, call_turn
-from engine.text.efforts import Effort
+from engine.text.dialect import Chat, Effort, call_turn
 from engine.text.replies.pieces import Json
 
 _OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "self"}

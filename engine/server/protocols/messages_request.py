@@ -14,8 +14,7 @@ from engine.server.protocols.fields import Content, Fields, MessageList, Part, S
 from engine.server.protocols.parts import show_part
 from engine.server.protocols.tools import Arguments, EarlierCall, Function, Hosted, choose_tools
 from engine.server.protocols.turns import Turns, continued
-from engine.text.dialect import Chat
-from engine.text.efforts import Effort
+from engine.text.dialect import Chat, Effort
 from engine.text.replies.format import Tool
 from engine.text.replies.pieces import Json
 

@@ -24,8 +24,7 @@ from engine.server.protocols.refused import Neutral
 from engine.server.protocols.responses_tools import Declared, Offer, flat_name, flatten
 from engine.server.protocols.tools import Allowed, EarlierCall, Hosted, choose_tools
 from engine.server.protocols.turns import Turns, continued
-from engine.text.dialect import Chat
-from engine.text.efforts import Effort
+from engine.text.dialect import Chat, Effort
 from engine.text.replies.pieces import Json
 
 # The calls of built-in tools that the client runs, each with the key of its arguments.

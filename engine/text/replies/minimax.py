@@ -3,20 +3,15 @@
 One pair of outer tags holds all the calls, and a line break follows each tag but a parameter's first.
 """
 
-from engine.text.replies.format import CallFormat
-from engine.text.replies.tag_rules import arguments_rule
+from engine.text.replies.tag_rules import tagged_format
 from engine.text.replies.tags import Tags
 
 OPENER, CLOSER, INVOKE, NAMED = "<minimax:tool_call>", "</minimax:tool_call>", '<invoke name="', '">'
 _TAGS = Tags(('<parameter name="', NAMED), ("", "</parameter>"), "</invoke>", (OPENER, CLOSER), (INVOKE, NAMED))
 
-FORMAT = CallFormat(
+FORMAT = tagged_format(
+    _TAGS,
     signs=(OPENER, "<invoke name=", "<parameter name="),
-    opener=OPENER,
-    closer=CLOSER,
-    reader=_TAGS.read,
     layout=(f"{OPENER}\n{INVOKE}", f"\n{INVOKE}", f"\n{CLOSER}"),
-    rule=lambda lark, tool: f"{lark.literal(tool.name + NAMED)} {arguments_rule(lark, _TAGS, tool.parameters)}",
-    bare=INVOKE,
     value_tags=("<parameter name=", "</parameter>"),
 )

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from llguidance import regex_to_lark
 
 from engine.errors import GrammarError
+from engine.text.replies.format import CallFormat, Tool
 from engine.text.replies.json_values import PYTHON_WORDS
 from engine.text.replies.lark import ANY_TEXT, Lark, Member
-from engine.text.replies.pieces import Json
 from engine.text.replies.tags import Tags
 from engine.text.replies.values import PLAIN_OBJECT, Values
 from engine.text.shapes import Shape, type_of
@@ -31,10 +32,16 @@ _PATTERN_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]?|.", re.DOTALL)
 _SLOW = '// "pattern": '  # by these words Grammars knows to try a grammar first in a process that it can end
 
 
-def arguments_rule(lark: Lark, tags: Tags, parameters: Json) -> str:
-    """The arguments, and the tag that ends the call unless that is the format's closer."""
-    values = Values(lark, parameters)
-    return lark.either(_Rules(lark, tags, values).members(shape) for shape in values.objects())
+def tagged_format(tags: Tags, **fields: Any) -> CallFormat:
+    """`fields` are those of a CallFormat that its tags do not settle."""
+
+    def rule(lark: Lark, tool: Tool) -> str:
+        """The name, the arguments, and the tag that ends the call unless that is the format's closer."""
+        name, values = lark.literal(tool.name + tags.name[1]), Values(lark, tool.parameters)
+        return f"{name} {lark.either(_Rules(lark, tags, values).members(shape) for shape in values.objects())}"
+
+    opener, closer = tags.outer
+    return CallFormat(opener=opener, closer=closer, reader=tags.read, rule=rule, bare=tags.name[0], **fields)
 
 
 class _Rules:
