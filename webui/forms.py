@@ -76,7 +76,8 @@ def read_form(form: Mapping[str, str], stored: Settings) -> Settings:
 
 
 def was_changed_elsewhere(form: Mapping[str, str], stored: Settings) -> bool:
-    return is_outdated(form, {name: _text(value) for name, value in stored})
+    """Whether the form would be drawn otherwise now."""
+    return any(form.get(f"drawn_{name}") not in (None, mark(_text(value))) for name, value in stored)
 
 
 def read_policy(form: Mapping[str, str], stored: Policy) -> Policy:
@@ -105,11 +106,6 @@ def mark(text: str) -> str:
 
 def edited(form: Mapping[str, str]) -> dict[str, str]:
     return {name: text for name, text in form.items() if form.get(f"drawn_{name}") != mark(text)}
-
-
-def is_outdated(form: Mapping[str, str], texts: Mapping[str, str]) -> bool:
-    """Whether the form would be drawn otherwise now, with these texts."""
-    return any(form.get(f"drawn_{name}") not in (None, mark(text)) for name, text in texts.items())
 
 
 def plain_lines(text: str) -> str:

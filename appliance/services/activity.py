@@ -50,6 +50,7 @@ def sample_between(before: Activity, after: Activity, cache_tokens: int, now: fl
 class ActivityService:
     def __init__(self, store: Store, supervisor: Supervisor) -> None:
         self._store, self._supervisor = store, supervisor
+        self.restarts = supervisor.restarts
         self._lock = threading.Lock()
         self._last: dict[str, Activity] = {}
         self._samples: dict[str, deque[Sample]] = {}
@@ -62,9 +63,6 @@ class ActivityService:
         """The counters of each model that is ready."""
         reports = {name: self._supervisor.report(name) for name in self._supervisor.restarts()}
         return {name: report.activity for name, report in reports.items() if report and report.activity}
-
-    def restarts(self) -> dict[str, int]:
-        return self._supervisor.restarts()
 
     def history(self, name: str, since: float = 0) -> list[Sample]:
         """Oldest first. There are none from while the model was not ready."""

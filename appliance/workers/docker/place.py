@@ -1,20 +1,24 @@
-"""Where the daemon itself runs: on the host, or in a container whose paths are not the host's."""
+"""Where the daemon runs, on the host or in a container with its own paths, and which images it has. None is pulled."""
 
 import contextlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 from docker import APIClient
 from docker.errors import NotFound
 
 from appliance.hardware.kernel_files import read_text
 from engine.errors import MoeboxError
+from engine.planner.machine import Image
 
 # Docker mounts this file from the container's own folder, whatever the host name is.
 OWN_ID = re.compile(r"/([0-9a-f]{64})/hostname /etc/hostname ")
+FLAVOURS: tuple[Image, ...] = get_args(Image)
+FLAVOUR_LABEL = "moebox.flavour"
 
 
 @dataclass(frozen=True)
@@ -47,3 +51,33 @@ def find_place(api: APIClient) -> Place:
             origins = {Path(each["Destination"]): Path(each["Source"]) for each in own["Mounts"] if each.get("Source")}
             return Place(origins, own["Image"])
     return HOST
+
+
+@dataclass(frozen=True)
+class Found:
+    name: str
+    id: str
+    flavour: str | None
+
+
+def find_images(api: APIClient, place: Place) -> list[Found]:
+    """The daemon's own comes first, since its workers then have its version."""
+    chosen = os.environ.get("MOEBOX_IMAGE")
+    found = []
+    for name in [chosen] if chosen else filter(None, [place.image, *(f"moebox:{each}" for each in FLAVOURS)]):
+        with contextlib.suppress(NotFound):
+            image = api.inspect_image(name)  # type: ignore[no-untyped-call]
+            found.append(Found(name, image["Id"], (image["Config"].get("Labels") or {}).get(FLAVOUR_LABEL)))
+    return found
+
+
+def choose_image(images: Sequence[Found], flavours: Sequence[Image], place: Place) -> str:
+    """`flavours` are those that can run the plan, with its own first."""
+    usable = [image for image in images if image.flavour in flavours]
+    if usable:
+        return min(usable, key=lambda image: (image.id != place.image, image.flavour != flavours[0])).id
+    build = f"run `compose/install.sh --flavour {flavours[0]}{'' if place.image else ' --build-only'}`"
+    if chosen := os.environ.get("MOEBOX_IMAGE"):
+        fault = f"is not Moebox's {flavours[0]} flavour" if images else "Docker does not have"
+        raise MoeboxError(f"MOEBOX_IMAGE names {chosen}, which {fault}", f"unset it, and {build}")
+    raise MoeboxError(f"Docker has no image moebox:{flavours[0]}", build)

@@ -17,8 +17,7 @@ from appliance.store import StoredModel
 from appliance.workers.docker.confinement import CORES, KERNEL_CACHE, MODEL_FOLDER, SOCKET, SPEC_FILE, User, confine
 from appliance.workers.docker.connection import connect, explained
 from appliance.workers.docker.container import ContainerWorker, Folder
-from appliance.workers.docker.images import FLAVOURS, Found, choose_image, find_images
-from appliance.workers.docker.place import find_place
+from appliance.workers.docker.place import FLAVOURS, Found, choose_image, find_images, find_place
 from appliance.workers.files import own_kernel_cache
 from appliance.workers.logs import Log
 from appliance.workers.runtime import Survivor, config_digest

@@ -8,8 +8,7 @@ from appliance.outage import Outage
 from appliance.workers.choice import choose_runtime, docker_report
 from appliance.workers.docker.confinement import SOCKET, User, confine, memory_limit
 from appliance.workers.docker.connection import refusal
-from appliance.workers.docker.images import FLAVOURS, Found, choose_image
-from appliance.workers.docker.place import HOST, Place
+from appliance.workers.docker.place import FLAVOURS, HOST, Found, Place, choose_image
 from engine.errors import MoeboxError
 from engine.planner.plan import Allocation, GpuShare
 from engine.server.spec import WorkerSpec
