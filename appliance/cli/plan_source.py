@@ -8,8 +8,7 @@ from appliance.hardware.machine_file import read_machine
 from appliance.hardware.profiles import choose_profile
 from appliance.home import Home
 from appliance.library.refs import AUTO, absolute_ref, parse_ref
-from appliance.planning.sharing import PlanInput
-from appliance.planning.snapshot import take_snapshot
+from appliance.planning.snapshot import preview
 from engine.families import build_graph
 from engine.modelfile.model import open_model
 from engine.planner.plan import Plan
@@ -37,5 +36,4 @@ def make_plan(argument: str, settings: Settings, hardware: Path | None) -> Plan:
     check_tokenizer(model.metadata)
     if machine:
         return plan_model(graph, machine, choose_profile(machine), settings, quants=quants)
-    wanted = PlanInput(name, model.paths[0], graph, settings)
-    return take_snapshot(Home.from_environment(), None, probe=True).plan(wanted, quants=quants)
+    return preview(Home.from_environment(), model, settings, name, quants)

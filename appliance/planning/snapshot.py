@@ -107,6 +107,14 @@ def plan_input(model: StoredModel) -> PlanInput:
     return PlanInput(model.name, *_opened(model.path, stamps), model.settings)
 
 
+def preview(
+    home: Home, model: ModelFile, settings: Settings, name: str | None, quants: Mapping[str, int] | None = None
+) -> Plan:
+    """The plan that a model would get now. `name` is its name in the library. The first call probes the machine."""
+    wanted = PlanInput(name, model.paths[0], build_graph(model), settings)
+    return take_snapshot(home, None, probe=True).plan(wanted, quants=quants)
+
+
 def vacant(home: Home, *, probe: bool, host: Detect | None = None) -> tuple[Machine, Profile, Promised]:
     """What a plan would be made from if no other model were running."""
     snapshot = take_snapshot(home, host, probe=probe)

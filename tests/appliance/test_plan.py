@@ -8,14 +8,12 @@ from dataclasses import replace
 import pytest
 
 from appliance.planning import snapshot
-from appliance.planning.sharing import PlanInput
 from appliance.services import Services
 from appliance.store import StoredModel
 from appliance.workers.process import ProcessRuntime
 from benchmarks import predictions
 from engine.backends.cpu.backend import CpuBackend
 from engine.errors import MoeboxError
-from engine.families import build_graph
 from engine.modelfile.mapping import MappedWeights
 from engine.modelfile.model import open_model
 from engine.planner.machine import Limits
@@ -113,17 +111,12 @@ def test_a_running_models_mapped_weights_are_not_promised_twice(machine, service
     assert (services.plans.current("first"), services.plans.current("second")) == before
 
 
-def preview(home, path, settings, name):
-    wanted = PlanInput(name, path, build_graph(open_model(path)), settings)
-    return snapshot.take_snapshot(home, None, probe=True).plan(wanted)
-
-
 def test_a_promise_counts_whole_until_it_is_taken_and_never_against_its_own_model(machine, home):
     path, settings = shape_file(QWEN3), Settings(context=32768)
     machine.append(replace(MACHINE, nodes=(replace(MACHINE.nodes[0], available_mib=22 * 1024),)))
 
     def fits(name):
-        return preview(home, path, settings, name).fits
+        return snapshot.preview(home, open_model(path), settings, name).fits
 
     with snapshot.reserve(home, path, settings, "own") as reserved:
         assert fits("own") and not fits("other")  # the other would share the weights, but needs a cache
@@ -175,5 +168,5 @@ def test_a_model_run_from_disk_fetches_nothing_ahead_and_gives_the_same_logits(m
 def test_a_workers_peak_memory_is_within_a_tenth_under_the_plan(machine, home):
     path = real_gguf(SMOLLM, "Q8_0")
     machine.append(replace(MACHINE, limits=Limits(cpus=2)))
-    plan = preview(home, path, Settings(), None)
+    plan = snapshot.preview(home, open_model(path), Settings(), None)
     assert 0.9 * plan.host_mib <= predictions.peak_mib(path, plan) <= plan.host_mib
