@@ -1,6 +1,7 @@
 """Assembles the daemon. Only this module names the console."""
 
 import contextlib
+import ctypes
 import logging
 import os
 import signal
@@ -9,7 +10,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import webui
-from appliance.allocator import give_back_large_blocks
 from appliance.config.declaration import Applied, Declaration, Launch
 from appliance.config.file import read_config
 from appliance.errors import DiskFault
@@ -31,6 +31,8 @@ from engine.server.http.server import http_server
 IDLE_CLIENT_SECONDS = 30  # between two requests
 
 log = logging.getLogger(__name__)
+M_MMAP_THRESHOLD, M_ARENA_MAX = -3, -8  # as in glibc's malloc.h
+LARGE_BYTES = 256 << 10
 
 
 def run_daemon(host: str | None, port: int | None, runtime: RuntimeChoice | None, config: Path | None) -> None:
@@ -38,7 +40,7 @@ def run_daemon(host: str | None, port: int | None, runtime: RuntimeChoice | None
     wished = (declared or Declaration()).launch
     host = next(each for each in (host, wished.host, DEFAULT_HOST) if each is not None)
     port = next(each for each in (port, wished.port, DEFAULT_PORT) if each is not None)
-    give_back_large_blocks()
+    _give_back_large_blocks()
     home = Home.from_environment()
     require_known(home.store_file)  # before anything in the folder is touched
     with home.claim(), bind_port(host, port) as listener, contextlib.closing(Store(home.store_file)) as store:
@@ -116,3 +118,14 @@ def _config_lines(applied: Applied) -> Iterator[str]:
 def _log_to_stderr() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("appliance").setLevel(logging.INFO)
+
+
+def _give_back_large_blocks() -> None:
+    """Left alone, glibc learns to keep blocks as large as a model's header, in an arena for each thread.
+
+    What one arena has free is of no use to the threads of another, so the daemon would grow for hours. Python runs one
+    thread at a time, so a single arena makes none wait.
+    """
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_MMAP_THRESHOLD, LARGE_BYTES)
+        mallopt(M_ARENA_MAX, 1)
