@@ -21,7 +21,7 @@ from gguf import GGMLQuantizationType
 from appliance.home import Home
 from appliance.library.library import Library
 from appliance.library.refs import Ref
-from appliance.planning.snapshot import vacant
+from appliance.planning.snapshot import idle_machine
 from appliance.store import Store
 from benchmarks import shape_gguf
 from engine.units import MIB
@@ -45,7 +45,7 @@ def main() -> None:
         stack.enter_context((home := Home(folder / "home")).claim())
         store = stack.enter_context(contextlib.closing(Store(home.store_file)))
         library = stack.enter_context(contextlib.closing(Library(home, store)))
-        vacant(home, probe=True)
+        idle_machine(home, probe=True)
         _pick(library, hub, folder)
         _download(library, hub, folder)
 

@@ -22,7 +22,7 @@ from appliance.library.remote import RemoteModels, runnable_graph
 from appliance.library.survey import survey, with_disk_room
 from appliance.library.unfinished import Pin, unfinished
 from appliance.library.views import RepoView
-from appliance.planning.snapshot import vacant
+from appliance.planning.snapshot import idle_machine
 from appliance.store import StoredModel
 from engine.errors import MoeboxError
 from engine.modelfile.checkpoints import file_names, is_checkpoint
@@ -176,7 +176,7 @@ def delete_model(target: Path) -> None:
 
 
 def _surveyed(hub: Hub, listing: Listing, home: Home, host: Detect | None) -> RepoView:
-    return with_disk_room(survey(hub, listing, partial(vacant, home, probe=True, host=host)), home)
+    return with_disk_room(survey(hub, listing, partial(idle_machine, home, probe=True, host=host)), home)
 
 
 def _recommended(view: RepoView, *, or_smallest: bool = False) -> str:

@@ -19,7 +19,7 @@ from appliance.library.refs import DEFAULT_HUB, MIN_TPS, HubName, Ref, parse_ref
 from appliance.library.scan import Scanner
 from appliance.library.survey import with_disk_room
 from appliance.library.views import CatalogModel, QuantView, RepoView, ScanView, SearchHit
-from appliance.planning.snapshot import vacant
+from appliance.planning.snapshot import idle_machine
 from appliance.settings.daemon import read_settings
 from appliance.store import Store, StoredModel
 from appliance.views import JobView
@@ -103,7 +103,7 @@ class Library:
             return entry.model_copy(update={"pulled_as": next(filter(None, map(names.get, repos)), None)})
 
         if time.monotonic() > self._ranked_at + RANKED_SECONDS:
-            self._ranked = rank_catalog(*vacant(self._home, probe=False, host=self._host))
+            self._ranked = rank_catalog(*idle_machine(self._home, probe=False, host=self._host))
             self._ranked_at = time.monotonic()
         return list(map(marked, self._ranked))
 

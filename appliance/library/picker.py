@@ -15,7 +15,7 @@ from appliance.library.job import Interrupted
 from appliance.library.refs import Ref
 from appliance.library.survey import survey
 from appliance.library.views import RepoView
-from appliance.planning.snapshot import vacant
+from appliance.planning.snapshot import idle_machine
 from appliance.views import Failure
 
 KEPT_REPOS = 32
@@ -33,7 +33,7 @@ class _Entry:
 
 class Picker:
     def __init__(self, home: Home, host: Detect | None) -> None:
-        self._home, self._look = home, partial(vacant, home, probe=True, host=host)
+        self._home, self._read_machine = home, partial(idle_machine, home, probe=True, host=host)
         self._lock = threading.Lock()
         self._entries: dict[str, _Entry] = {}
         self._closed = False
@@ -69,7 +69,7 @@ class Picker:
                     if self._closed:
                         return
                 listing = hub.listing(repo.location)
-                view = survey(hub, listing, self._look, lambda view: setattr(entry, "view", view))
+                view = survey(hub, listing, self._read_machine, lambda view: setattr(entry, "view", view))
         except Interrupted:
             return
         except Exception as error:

@@ -27,10 +27,12 @@ from engine.settings import Settings
 MODELS = 4  # read at once, each with its own header in memory
 MAX_FILES = 16_384
 
-Look = Callable[[], tuple[Machine, Profile, Promised]]  # at the machine to judge for, which may take seconds
+ReadMachine = Callable[[], tuple[Machine, Profile, Promised]]  # the one to judge for; this may take seconds
 
 
-def survey(hub: Hub, listing: Listing, look: Look, publish: Callable[[RepoView], None] = lambda _: None) -> RepoView:
+def survey(
+    hub: Hub, listing: Listing, read_machine: ReadMachine, publish: Callable[[RepoView], None] = lambda _: None
+) -> RepoView:
     """`publish` is given the view so far, whenever there is more of it."""
     remote = RemoteModels(hub, listing)
     if (count := sum(map(len, remote.candidates.values()))) > MAX_FILES:
@@ -48,7 +50,7 @@ def survey(hub: Hub, listing: Listing, look: Look, publish: Callable[[RepoView],
             publish(view)
 
             openings = {first: requests.map(remote.opening, remote.candidates[first]) for first in rows}
-            machine, profile, promised = look()
+            machine, profile, promised = read_machine()
             sizes = {row.quant: row.size_bytes for row in rows.values()}
 
             def plan(graph: Graph) -> Plan:

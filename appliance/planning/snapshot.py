@@ -115,7 +115,7 @@ def preview(
     return take_snapshot(home, None, probe=True).plan(wanted, quants=quants)
 
 
-def vacant(home: Home, *, probe: bool, host: Detect | None = None) -> tuple[Machine, Profile, Promised]:
+def idle_machine(home: Home, *, probe: bool, host: Detect | None = None) -> tuple[Machine, Profile, Promised]:
     """What a plan would be made from if no other model were running."""
     snapshot = take_snapshot(home, host, probe=probe)
     return snapshot.machine, snapshot.profile, snapshot.reservations.given_up()

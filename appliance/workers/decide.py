@@ -7,25 +7,25 @@ from appliance.outage import Outage
 from appliance.store import StoredModel
 from appliance.views import Failure
 from appliance.workers.actions import Action, CheckFiles, Effect, Note
-from appliance.workers.failures import Crash, NoRoom
+from appliance.workers.failures import Crash, MemoryShortage
 from appliance.workers.load_queue import advance_queue
 from appliance.workers.runtime import config_digest
-from appliance.workers.state import Division, Load, State, Unloaded, Wishes, WorkerState
+from appliance.workers.state import Desired, Division, Load, State, Unloaded, WorkerState
 from appliance.workers.timeouts import Timeouts
 
 
-def decide(state: State, wishes: Wishes, now: float, timeouts: Timeouts) -> list[Action]:
+def decide(state: State, desired: Desired, now: float, timeouts: Timeouts) -> list[Action]:
     """The actions of the first rule that applies. There are none when all is as it should be."""
     for worker in state.workers.values():
-        if actions := _next_for(worker, state, wishes, now, timeouts):
+        if actions := _next_for(worker, state, desired, now, timeouts):
             return actions
-    return advance_queue(state, wishes, now, timeouts)
+    return advance_queue(state, desired, now, timeouts)
 
 
-def settle(state: State, wishes: Wishes, now: float, timeouts: Timeouts) -> tuple[State, list[Effect]]:
+def settle(state: State, desired: Desired, now: float, timeouts: Timeouts) -> tuple[State, list[Effect]]:
     """Decides until no rule applies. Gives the new state, and what is left to do outside it."""
     effects: list[Effect] = []
-    while actions := decide(state, wishes, now, timeouts):
+    while actions := decide(state, desired, now, timeouts):
         for action in actions:
             if isinstance(action, WorkerState):
                 state = replace(state, workers={**state.workers, action.name: action})
@@ -36,42 +36,42 @@ def settle(state: State, wishes: Wishes, now: float, timeouts: Timeouts) -> tupl
     return state, effects
 
 
-def _next_for(worker: WorkerState, state: State, wishes: Wishes, now: float, timeouts: Timeouts) -> list[Action]:
-    model = wishes.models.get(worker.name)
+def _next_for(worker: WorkerState, state: State, desired: Desired, now: float, timeouts: Timeouts) -> list[Action]:
+    model = desired.models.get(worker.name)
     if worker.is_requested and (not model or model.should_run):
         return [replace(worker, is_requested=False)]
     if worker.unloaded and (evictor := worker.unloaded.until_gone):
         other = state.workers.get(evictor)
-        if not other or not wishes.wants(other) or other.phase == "failed":
+        if not other or not desired.wants(other) or other.phase == "failed":
             return [replace(worker, unloaded=None)]
     if worker.phase == "stopped":
-        return _begin(replace(worker, model=model), now) if model and wishes.wants(worker) else []
-    if wishes.is_closing and worker.kill_at > now + timeouts.shutdown:
+        return _begin(replace(worker, model=model), now) if model and desired.wants(worker) else []
+    if desired.is_closing and worker.kill_at > now + timeouts.shutdown:
         return [worker.with_load(may_outlive=not worker.is_stopping).stopping_by(now + timeouts.shutdown)]
     if worker.is_stopping:
-        return _stop(worker, wishes, now, timeouts)
-    if not model or not wishes.wants(worker) or config_digest(model) != config_digest(worker.model):
+        return _stop(worker, desired, now, timeouts)
+    if not model or not desired.wants(worker) or config_digest(model) != config_digest(worker.model):
         return [worker.stopping_by(now + timeouts.drain)]
     if worker.phase == "ended":
         return _after_error(worker, now, timeouts)
     if worker.phase == "backing off" and now >= worker.retry_at:
         return _begin(worker, now)
-    return _unload_if_due(worker, model, state, wishes, now, timeouts)
+    return _unload_if_due(worker, model, state, desired, now, timeouts)
 
 
 def _begin(worker: WorkerState, now: float) -> list[Action]:
     return [replace(worker, phase="checking", load=Load(queued_at=now)), CheckFiles(worker.name)]
 
 
-def _stop(worker: WorkerState, wishes: Wishes, now: float, timeouts: Timeouts) -> list[Action]:
-    if worker.phase not in ("checking", "planning", "running") or worker.load.victims:
+def _stop(worker: WorkerState, desired: Desired, now: float, timeouts: Timeouts) -> list[Action]:
+    if worker.phase not in ("checking", "planning", "running") or worker.load.to_evict:
         notes = [Note(worker.name, worker.load.error.cause)] if worker.phase == "ended" and worker.load.error else []
         return [
             *notes,
             WorkerState(worker.model, worker.is_requested, worker.unloaded, worker.used_at, worker.has_file),
         ]
     # After a signal it would refuse a request that is still on its way to it.
-    must_finish = wishes.is_answering(worker.name) and now < worker.kill_at and not wishes.is_closing
+    must_finish = desired.is_answering(worker.name) and now < worker.kill_at and not desired.is_closing
     if must_finish or worker.load.must_exit:
         return []
     return [worker.with_load(must_exit=True).stopping_by(now + timeouts.stop)]
@@ -100,15 +100,15 @@ def _after_error(worker: WorkerState, now: float, timeouts: Timeouts) -> list[Ac
             return [Note(name, f"{error.cause}; trying again in {wait:g} s"), again]
         error = crashes[0]  # the later ones are often only its echo
     # One that only found too little memory may find more for the next request.
-    retry_at = now if isinstance(error, NoRoom) else now + timeouts.recovery
+    retry_at = now if isinstance(error, MemoryShortage) else now + timeouts.recovery
     failed = replace(again, phase="failed", failure=Failure.of(error), retry_at=retry_at)
     return [Note(name, f"failed: {error.cause}: {error.remedy}"), failed]
 
 
 def _unload_if_due(
-    worker: WorkerState, model: StoredModel, state: State, wishes: Wishes, now: float, timeouts: Timeouts
+    worker: WorkerState, model: StoredModel, state: State, desired: Desired, now: float, timeouts: Timeouts
 ) -> list[Action]:
-    load, requests, idle = worker.load, wishes.requests_for(worker.name), wishes.idle_seconds(worker, now)
+    load, requests, idle = worker.load, desired.requests_for(worker.name), desired.idle_seconds(worker, now)
     evictor = state.workers.get(load.evicted_for or "")
     if load.evicted_for and not (evictor and worker.name in evictor.load.blocked_by):  # it has given up
         return [worker.with_load(closes_at=math.inf, evicted_for=None)]

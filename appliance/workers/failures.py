@@ -16,7 +16,7 @@ class Crash(MoeboxError):
     """An end that another try may not meet."""
 
 
-class NoRoom(MoeboxError):
+class MemoryShortage(MoeboxError):
     """The model does not fit in the memory that is free now."""
 
 

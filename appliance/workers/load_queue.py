@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from appliance.workers.actions import Action, Divide, Start
-from appliance.workers.state import State, Wishes, WorkerState
+from appliance.workers.state import Desired, State, WorkerState
 from appliance.workers.timeouts import Timeouts
 
 
-def advance_queue(state: State, wishes: Wishes, now: float, timeouts: Timeouts) -> list[Action]:
+def advance_queue(state: State, desired: Desired, now: float, timeouts: Timeouts) -> list[Action]:
     waiting = (worker for worker in state.workers.values() if worker.phase in ("queued", "planning"))
     # The one whose turn has begun keeps it, though another came first and took longer to check its files.
     queue = sorted(
@@ -16,22 +16,24 @@ def advance_queue(state: State, wishes: Wishes, now: float, timeouts: Timeouts) 
     for worker in queue[1:]:
         if not worker.load.note:
             return [worker.with_load(note="Another model is ahead of it.")]
+        if worker.failure and queue[0].load.note and not queue[0].failure:  # a long wait, which may outlast its outage
+            return [replace(worker, failure=None)]
     first, holders, division = queue[0] if queue else None, state.holders(), state.division
-    if first and first.load.victims:
-        return _evict(first, [holders[name] for name in first.load.victims if name in holders], now, timeouts)
-    if division.is_running or wishes.is_closing or (first and _is_busy(first, holders)):
+    if first and first.load.to_evict:
+        return _evict(first, [holders[name] for name in first.load.to_evict if name in holders], now, timeouts)
+    if division.is_running or desired.is_closing or (first and _is_busy(first, holders)):
         return []
-    group = state.group_of(wishes.models.values())
+    group = state.group_of(desired.models.values())
     is_untried = division.tried_at < (first.load.queued_at if first else now - timeouts.outage)
     if is_untried if division.shares is None else division.group != group:
-        if not _is_memory_moving(holders, wishes) or (first and len(group) < 2):
+        if not _is_memory_moving(holders, desired) or (first and len(group) < 2):
             return [replace(division, is_running=True), Divide()]
         note = "It is planned once another model has loaded or stopped."
-        return [first.with_load(note=note)] if first and first.load.note != note else []
+        return [replace(first, failure=None).with_load(note=note)] if first and first.load.note != note else []
     if not first:
         return []
     planning = replace(first, phase="planning").with_load(note=None, blocked_by=())
-    return [planning, _start(first.name, state, wishes, now, timeouts)]
+    return [planning, _start(first.name, state, desired, now, timeouts)]
 
 
 def _is_busy(first: WorkerState, holders: dict[str, WorkerState]) -> bool:
@@ -39,24 +41,24 @@ def _is_busy(first: WorkerState, holders: dict[str, WorkerState]) -> bool:
     return first.phase == "planning" or any(each.is_leaving or each.load.ready_at is None for each in others)
 
 
-def _is_memory_moving(holders: dict[str, WorkerState], wishes: Wishes) -> bool:
+def _is_memory_moving(holders: dict[str, WorkerState], desired: Desired) -> bool:
     """Whether a worker holds an unknown part of its memory."""
     return any(
-        each.is_filling or (each.allocates and each.is_stopping and not wishes.is_answering(name))
+        each.is_filling or (each.allocates and each.is_stopping and not desired.is_answering(name))
         for name, each in holders.items()
     )
 
 
-def _start(name: str, state: State, wishes: Wishes, now: float, timeouts: Timeouts) -> Start:
+def _start(name: str, state: State, desired: Desired, now: float, timeouts: Timeouts) -> Start:
     """With the candidates for eviction, the longest idle first."""
-    shares, is_asked_for = state.division.shares or (), bool(wishes.requests_for(name))
+    shares, is_asked_for = state.division.shares or (), bool(desired.requests_for(name))
     has_share = any(share.name == name for share in shares)
-    if not has_share and (is_asked_for or not wishes.models[name].should_run):
+    if not has_share and (is_asked_for or not desired.models[name].should_run):
         shares = ()  # it takes what is free, whoever's share that is
     holders, for_speed, for_fit = state.holders(), [], []
-    idle = {other: wishes.idle_seconds(worker, now) for other, worker in holders.items()}
+    idle = {other: desired.idle_seconds(worker, now) for other, worker in holders.items()}
     for other in sorted(holders, key=lambda other: (not holders[other].is_leaving, -idle[other], other)):
-        worker, model = holders[other], wishes.models.get(other)
+        worker, model = holders[other], desired.models.get(other)
         if not model or worker.is_leaving or worker.is_filling:
             for_speed.append(other)  # which are only waited for
         elif model.policy.pinned or (model.should_run and not is_asked_for):
@@ -68,12 +70,12 @@ def _start(name: str, state: State, wishes: Wishes, now: float, timeouts: Timeou
     return Start(name, shares, tuple(for_speed), tuple(for_fit))
 
 
-def _evict(first: WorkerState, victims: list[WorkerState], now: float, timeouts: Timeouts) -> list[Action]:
-    loading = [each for each in victims if each.load.ready_at is None]  # much may change before they are ready
-    note = f"It waits for the memory of {', '.join(first.load.victims)}."
-    blocked_by = tuple(each.name for each in loading or victims)
-    actions: list[Action] = [replace(first, phase="queued").with_load(victims=(), blocked_by=blocked_by, note=note)]
-    for each in victims:
+def _evict(first: WorkerState, to_evict: list[WorkerState], now: float, timeouts: Timeouts) -> list[Action]:
+    loading = [each for each in to_evict if each.load.ready_at is None]  # much may change before they are ready
+    note = f"It waits for the memory of {', '.join(first.load.to_evict)}."
+    blocked_by = tuple(each.name for each in loading or to_evict)
+    actions: list[Action] = [replace(first, phase="queued").with_load(to_evict=(), blocked_by=blocked_by, note=note)]
+    for each in to_evict:
         if not loading and not each.is_leaving and (ready_at := each.load.ready_at) is not None:
             # It serves for as long as it took to load, or busy models would spend all their time changing places.
             stay = min(ready_at - each.load.started_at, timeouts.stay)

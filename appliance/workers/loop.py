@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from appliance.workers.actions import Effect, Note
 from appliance.workers.decide import settle
-from appliance.workers.state import State, Wishes, WorkerState
+from appliance.workers.state import Desired, State, WorkerState
 from appliance.workers.timeouts import Timeouts
 
 Result = TypeVar("Result")
@@ -17,15 +17,15 @@ Result = TypeVar("Result")
 class Draft:
     """What an event may change. No other thread sees it until `decide` has had its say."""
 
-    def __init__(self, state: State, wishes: Wishes, now: float) -> None:
-        self.workers, self.division, self.wishes, self.now = dict(state.workers), state.division, wishes, now
+    def __init__(self, state: State, desired: Desired, now: float) -> None:
+        self.workers, self.division, self.desired, self.now = dict(state.workers), state.division, desired, now
         self.notes: list[Note] = []
 
 
 class Loop:
     def __init__(self, timeouts: Timeouts, carry_out: Callable[[Effect], None]) -> None:
         """`carry_out` must not block."""
-        self.state, self.wishes = State(), Wishes()  # any thread may read them
+        self.state, self.desired = State(), Desired()  # any thread may read them
         self._timeouts, self._carry_out = timeouts, carry_out
         self._thread = ThreadPoolExecutor(1, "supervisor")
         self._changed = threading.Condition()
@@ -42,13 +42,13 @@ class Loop:
             return self._changed.wait_for(lambda: condition(self.state), seconds)
 
     def _step(self, event: Callable[[Draft], Result]) -> Result:
-        result = event(draft := Draft(self.state, self.wishes, time.monotonic()))
-        state, effects = settle(State(draft.workers, draft.division), draft.wishes, draft.now, self._timeouts)
+        result = event(draft := Draft(self.state, self.desired, time.monotonic()))
+        state, effects = settle(State(draft.workers, draft.division), draft.desired, draft.now, self._timeouts)
         # Notes first, so that whoever sees a new state finds its cause in the log.
         for note in (*draft.notes, *(each for each in effects if isinstance(each, Note))):
             self._carry_out(note)
         with self._changed:
-            self.state, self.wishes = state, draft.wishes
+            self.state, self.desired = state, draft.desired
             self._changed.notify_all()
         for effect in effects:
             if not isinstance(effect, Note):

@@ -16,14 +16,14 @@ NEARLY = 0.9  # what is free changes by the second, and a plan with it
 Models = Mapping[str, StoredModel]
 
 
-def choose_victims(
+def choose_evictions(
     plan_without: Callable[[Sequence[str]], Plan], for_speed: Sequence[str], for_fit: Sequence[str]
 ) -> list[str]:
     """The fewest to evict. One of `for_speed` goes if that makes the newcomer faster, and one of `for_fit` only if it
     would not fit, or would lose context. In each, the first goes first. Where nothing would help, none goes.
     """
-    victims = [*for_speed, *for_fit]
-    if not victims or not (widest := plan_without(victims)).fits:
+    to_evict = [*for_speed, *for_fit]
+    if not to_evict or not (widest := plan_without(to_evict)).fits:
         return []
 
     def holds(plan: Plan) -> bool:
@@ -31,11 +31,11 @@ def choose_victims(
 
     quick = plan_without(for_speed)
     speed = NEARLY * quick.decode_tps if holds(quick) else 0
-    for name in reversed(victims.copy()):
-        rest = [each for each in victims if each != name]
+    for name in reversed(to_evict.copy()):
+        rest = [each for each in to_evict if each != name]
         if holds(plan := plan_without(rest)) and plan.decode_tps >= speed:
-            victims = rest
-    return victims
+            to_evict = rest
+    return to_evict
 
 
 def preview(snapshot: Snapshot, state: State, models: Models, wanted: PlanInput, *, on_request: bool) -> Plan:

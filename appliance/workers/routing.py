@@ -11,10 +11,10 @@ from appliance.workers.timeouts import Timeouts
 
 def route(request: Request, timeouts: Timeouts, draft: Draft) -> str | None:
     """The socket that may answer it, or None while its model is being loaded. Raises if that cannot be."""
-    name, wishes = request.name, draft.wishes
+    name, desired = request.name, draft.desired
     if not (worker := draft.workers.get(name)):
         raise _not_running(name, "stopped")
-    model, status, load = wishes.models.get(name), worker.status, worker.load
+    model, status, load = desired.models.get(name), worker.status, worker.load
     if status.state == "ready" and load.report and request.arrived <= load.closes_at:
         if request.is_admins or load.report.has_tenants:
             request.is_routed = True
@@ -29,7 +29,7 @@ def route(request: Request, timeouts: Timeouts, draft: Draft) -> str | None:
         worker = worker.stopping_by(draft.now + timeouts.drain)
     if model and model.is_held:
         raise model.refusal()
-    if wishes.is_closing or request.is_rejected or not model or not (wishes.wants(worker) or model.can_be_called):
+    if desired.is_closing or request.is_rejected or not model or not (desired.wants(worker) or model.can_be_called):
         raise _not_running(name, status.state)
     if failure := status.failure:
         if worker.phase != "failed":  # it is waiting out an outage

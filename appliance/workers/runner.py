@@ -17,7 +17,7 @@ from appliance.planning.snapshot import plan_input, reserve, take_snapshot, vram
 from appliance.store import StoredModel
 from appliance.workers import placement
 from appliance.workers.actions import CheckFiles, Divide, Effect, Note, Start
-from appliance.workers.failures import Failures, NoRoom, VramShortage
+from appliance.workers.failures import Failures, MemoryShortage, VramShortage
 from appliance.workers.files import LoadedFiles, require_files
 from appliance.workers.logs import Log
 from appliance.workers.loop import Draft, Loop
@@ -79,7 +79,7 @@ class Runner:
         return lambda worker: replace(worker, phase="queued")
 
     def _divide(self) -> None:
-        state, models = self.loop.state, self.loop.wishes.models
+        state, models = self.loop.state, self.loop.desired.models
         group, shares, misfits = state.division.group, None, list[str]()
         try:
             shares, misfits = placement.divide(self.snapshot, state, models)
@@ -101,13 +101,15 @@ class Runner:
         name, home = model.name, self._home
         if start.for_speed or start.for_fit:
             plan_beside = partial(self.snapshot().plan, plan_input(model), shares=start.shares)
-            victims = placement.choose_victims(lambda gone: plan_beside(without=gone), start.for_speed, start.for_fit)
-            if victims:
-                return lambda worker: worker.with_load(victims=tuple(victims))
+            to_evict = placement.choose_evictions(
+                lambda gone: plan_beside(without=gone), start.for_speed, start.for_fit
+            )
+            if to_evict:
+                return lambda worker: worker.with_load(to_evict=tuple(to_evict))
         with reserve(home, model.path, model.settings, name, host=self._runtime.host, shares=start.shares) as planned:
             plan = planned.plan
             if plan.refusal:
-                raise NoRoom(plan.refusal.cause, plan.refusal.remedy)
+                raise MemoryShortage(plan.refusal.cause, plan.refusal.remedy)
             self.loop.update(name, lambda worker: replace(worker, phase="running").with_load(plan=plan))
             if self.loop.state.workers[name].is_stopping:
                 return _ended(None)

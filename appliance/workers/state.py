@@ -1,4 +1,4 @@
-"""What the supervisor's loop knows: the state of each model's worker, and what is wished for. Times are monotonic."""
+"""What the supervisor's loop knows: the state of each model's worker, and the desired state. Times are monotonic."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -46,7 +46,7 @@ class Load:
     """One try at running a model, from its place in the queue to the end of its worker."""
 
     queued_at: float = -math.inf
-    victims: tuple[str, ...] = ()  # whose memory the planner has asked for
+    to_evict: tuple[str, ...] = ()  # whose memory the planner has asked for
     blocked_by: tuple[str, ...] = ()  # it is planned again once these have loaded or gone
     note: str | None = None  # what it waits for, or what became of its file
     plan: Plan | PlanSummary | None = None  # for as long as its memory is reserved
@@ -152,7 +152,7 @@ class State:
 
 
 @dataclass(frozen=True)
-class Wishes:
+class Desired:
     models: Mapping[str, StoredModel] = field(default_factory=dict)
     requests: frozenset[Request] = frozenset()
     is_closing: bool = False

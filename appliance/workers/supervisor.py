@@ -23,7 +23,7 @@ from appliance.workers.loop import Draft, Result
 from appliance.workers.routing import route
 from appliance.workers.runner import Runner
 from appliance.workers.runtime import Runtime, config_digest
-from appliance.workers.state import Division, Load, Request, State, Unloaded, Wishes, WorkerState
+from appliance.workers.state import Desired, Division, Load, Request, State, Unloaded, WorkerState
 from appliance.workers.timeouts import Timeouts
 from engine.errors import MoeboxError
 from engine.planner.machine import Machine
@@ -90,11 +90,11 @@ class Supervisor:
     def preview(self, wanted: PlanInput, *, on_request: bool = False) -> Plan:
         """The plan that it would get if it were set to run, or else if a request started it."""
         snapshot = self._runner.snapshot(probe=True)
-        return placement.preview(snapshot, self._loop.state, self._loop.wishes.models, wanted, on_request=on_request)
+        return placement.preview(snapshot, self._loop.state, self._loop.desired.models, wanted, on_request=on_request)
 
     def reloaded_by(self, changed: Sequence[StoredModel]) -> list[str]:
         """The other models that would be reloaded for a new share, if these were stored."""
-        state, stored = self._loop.state, self._loop.wishes.models
+        state, stored = self._loop.state, self._loop.desired.models
         models = {**stored, **{model.name: model for model in changed}}
         others = {
             name
@@ -123,7 +123,7 @@ class Supervisor:
         """Once it is no longer set to run. Requests that wait for it are refused, and `now` cuts off the others."""
 
         def event(draft: Draft) -> None:
-            for request in draft.wishes.requests_for(name):
+            for request in draft.desired.requests_for(name):
                 request.is_rejected = True
             _leave_to_store(name, draft)
             if now and (worker := draft.workers.get(name)) and worker.phase != "stopped":
@@ -135,7 +135,7 @@ class Supervisor:
         """Its worker finishes what it is answering, and later requests wait for the next."""
 
         def event(draft: Draft) -> None:
-            if not (worker := draft.workers.get(name)) or not draft.wishes.wants(worker):
+            if not (worker := draft.workers.get(name)) or not draft.desired.wants(worker):
                 raise Conflict(f"{name} is not running", f"run `moebox start {name}`")
             if worker.phase != "stopped":
                 draft.workers[name] = worker.stopping_by(draft.now + self._timeouts.drain)
@@ -148,10 +148,10 @@ class Supervisor:
         request = Request(name, time.monotonic(), is_admins)
 
         def arrive(draft: Draft) -> None:
-            draft.wishes = replace(draft.wishes, requests=draft.wishes.requests | {request})
+            draft.desired = replace(draft.desired, requests=draft.desired.requests | {request})
 
         def leave(draft: Draft) -> None:
-            draft.wishes = replace(draft.wishes, requests=draft.wishes.requests - {request})
+            draft.desired = replace(draft.desired, requests=draft.desired.requests - {request})
             if name in draft.workers:
                 draft.workers[name] = replace(draft.workers[name], used_at=draft.now)
 
@@ -176,18 +176,18 @@ class Supervisor:
         """Leaves the store as it is, so that the next daemon adopts each worker that can outlive this one, and starts
         the others again.
         """
-        self._loop.send(lambda draft: setattr(draft, "wishes", replace(draft.wishes, is_closing=True)))
+        self._loop.send(lambda draft: setattr(draft, "desired", replace(draft.desired, is_closing=True)))
         self._loop.wait_until(lambda _: self._has_closed())
 
     def _with_store(self, event: Callable[[Draft], Result]) -> Result:
         def follow_store(draft: Draft) -> Result:
-            draft.wishes = replace(draft.wishes, models=models)
+            draft.desired = replace(draft.desired, models=models)
             kept = {name: each for name, each in draft.workers.items() if name in models or each.phase != "stopped"}
             draft.workers = {name: WorkerState(model) for name, model in models.items()} | kept
             return event(draft)
 
         with self._reading:
-            models = {} if self._loop.wishes.is_closing else {model.name: model for model in self._store.models()}
+            models = {} if self._loop.desired.is_closing else {model.name: model for model in self._store.models()}
             return self._loop.send(follow_store)
 
     def _take_over(self, models: Sequence[StoredModel], earlier: Sequence[StoredModel]) -> None:
@@ -212,7 +212,7 @@ class Supervisor:
 
         def begin(draft: Draft) -> None:
             draft.workers, draft.division = workers, Division(State(workers).group_of(earlier))
-            draft.wishes = Wishes({model.name: model for model in models})
+            draft.desired = Desired({model.name: model for model in models})
 
         self._loop.send(begin)
         for model, survivor, reservation in adopted:
@@ -226,7 +226,7 @@ class Supervisor:
                 log.exception("could not see to the models")
 
     def _has_closed(self) -> bool:
-        return self._loop.wishes.is_closing and not self.restarts() and not self._loop.state.division.is_running
+        return self._loop.desired.is_closing and not self.restarts() and not self._loop.state.division.is_running
 
 
 def _leave_to_store(name: str | None, draft: Draft) -> None:

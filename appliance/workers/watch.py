@@ -38,10 +38,14 @@ class Watch:
         while not wait_for_stop(pause):
             self._require_alive()
             if not self._was_ready or time.monotonic() - self._asked_at >= self._timeouts.report:
-                if (report := self._ask()) or (self._last and not os.path.lexists(self._worker.socket)):
-                    yield report
-                self._free_cores_if_frozen()
-                self._require_movement()
+                report = self._ask()
+                if not report and self._last and not os.path.lexists(self._worker.socket):
+                    yield None  # its silence then means nothing, and its requests have the usual time to finish
+                else:
+                    if report:
+                        yield report
+                    self._free_cores_if_frozen()
+                    self._require_movement()
             pause = min(EXIT_POLL_SECONDS, self._timeouts.report) if self._was_ready else LOADING_POLL_SECONDS
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""How tenants share the batch's seats and the cache's pages. A lone tenant is served first come, first served."""
+"""How tenants share the batch's slots and the cache's pages. A lone tenant is served first come, first served."""
 
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,7 +15,7 @@ def in_turn(waiting: Iterable[Job], running: Sequence[Job], rotation: Iterable[b
     for job in waiting:
         queues[job.tenant].append(job)
     while queues := {tenant: queue for tenant, queue in queues.items() if queue}:
-        yield queues[min(queues, key=_seats(running).__getitem__)].popleft()
+        yield queues[min(queues, key=_slots(running).__getitem__)].popleft()
 
 
 def holds_up(blocked: Job, later: Job, running: Sequence[Job]) -> bool:
@@ -23,19 +23,19 @@ def holds_up(blocked: Job, later: Job, running: Sequence[Job]) -> bool:
     is_overdue = blocked.overtaken >= MAX_OVERTAKEN
     if blocked.tenant == later.tenant:
         return is_overdue
-    seats = _seats(running)
-    return not seats[blocked.tenant] and (is_overdue or seats[later.tenant] > 0)
+    slots = _slots(running)
+    return not slots[blocked.tenant] and (is_overdue or slots[later.tenant] > 0)
 
 
-def seat_victim(job: Job, running: Sequence[Job]) -> Job | None:
-    """The job that owes this one its seat: the newest of the tenant with the most."""
-    seats = _seats(running)
-    own = seats[job.tenant]
-    owing = (each for each in reversed(running) if seats[each.tenant] > own + 1 or (not own and each.has_had_its_turn))
-    return max(owing, key=lambda each: seats[each.tenant], default=None)
+def owes_slot(job: Job, running: Sequence[Job]) -> Job | None:
+    """The job that owes this one its slot: the newest of the tenant with the most."""
+    slots = _slots(running)
+    own = slots[job.tenant]
+    owing = (each for each in reversed(running) if slots[each.tenant] > own + 1 or (not own and each.has_had_its_turn))
+    return max(owing, key=lambda each: slots[each.tenant], default=None)
 
 
-def page_victim(job: Job, needed: int, running: Sequence[Job], pool: int) -> Job | None:
+def owes_pages(job: Job, needed: int, running: Sequence[Job], pool: int) -> Job | None:
     """The job that owes this one pages: of a tenant that has more than an equal share, if this one would not."""
     pages = _pages(running)
     share = pool / len({job.tenant, *pages})
@@ -51,7 +51,7 @@ def first_to_go(running: Sequence[Job]) -> Job:
     return max(reversed(running), key=lambda job: pages[job.tenant])
 
 
-def _seats(running: Iterable[Job]) -> Counter[bytes]:
+def _slots(running: Iterable[Job]) -> Counter[bytes]:
     return Counter(job.tenant for job in running)
 
 

@@ -7,7 +7,7 @@ from engine.backends.step import Segment
 from engine.planner.plan import Plan
 from engine.scheduler.checkpoints import Checkpoints
 from engine.scheduler.drafts import DraftCost, Drafter, worth_checking
-from engine.scheduler.fairness import TURN_TOKENS, first_to_go, holds_up, in_turn, page_victim, seat_victim
+from engine.scheduler.fairness import TURN_TOKENS, first_to_go, holds_up, in_turn, owes_pages, owes_slot
 from engine.scheduler.job import Job
 from engine.scheduler.pages import PagePool
 from engine.scheduler.prefixes import PrefixIndex
@@ -22,7 +22,7 @@ class Scheduler:
     def __init__(self, plan: Plan, stall_seconds: float, drafter: Drafter) -> None:
         self._page_tokens = plan.page_tokens
         self._chunk_size = plan.chunk_size
-        self._seats = min(plan.max_batch, plan.max_outputs, plan.chunk_size)
+        self._slots = min(plan.max_batch, plan.max_outputs, plan.chunk_size)
         self._stall_seconds = stall_seconds
         self._drafter, self._draft_tokens, self._draft_cost = drafter, plan.draft_tokens, DraftCost(plan.draft_cost)
         self._max_outputs = min(plan.max_outputs, plan.chunk_size)
@@ -112,8 +112,8 @@ class Scheduler:
         self._may_admit = False
         blocked: list[Job] = []
         for job in in_turn(self.waiting, self.running, self._rotation):
-            if len(self.running) == self._seats and not seat_victim(job, self.running):
-                return  # the rest have as many seats as this one's tenant, or more
+            if len(self.running) == self._slots and not owes_slot(job, self.running):
+                return  # the rest have as many slots as this one's tenant, or more
             if any(holds_up(each, job, self.running) for each in blocked):
                 continue
             matched = self._prefixes.match(job.tokens, job.lease.root)
@@ -136,14 +136,14 @@ class Scheduler:
                 blocked.append(job)
 
     def _make_room(self, job: Job) -> bool:
-        """Gives a job its pages and a seat, from tenants that have more than their share if it must."""
+        """Gives a job its pages and a slot, from tenants that have more than their share if it must."""
         while not self._reserve(job):
             needed = -(-len(job.tokens) // self._page_tokens)
-            if not (victim := page_victim(job, needed, self.running, self._pool_size)):
+            if not (other := owes_pages(job, needed, self.running, self._pool_size)):
                 return False
-            self._preempt(victim)
-        if len(self.running) == self._seats and (victim := seat_victim(job, self.running)):
-            self._preempt(victim)
+            self._preempt(other)
+        if len(self.running) == self._slots and (other := owes_slot(job, self.running)):
+            self._preempt(other)
         return True
 
     def _awaits_a_reader(self, job: Job, start: int) -> bool:

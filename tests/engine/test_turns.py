@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -61,3 +62,14 @@ def test_none_waits_while_turns_are_suspended_and_they_count_again_afterwards(tu
         wait_for(lambda: other.is_waiting)
         frozen.leave()
         taking.result(60)
+
+
+def test_a_waiting_worker_does_not_try_each_core_at_each_poll(turns, tmp_path, monkeypatch):
+    """It wakes on a core that another's step is using."""
+    (tmp_path / "cores").write_bytes(bytes(192))
+    few, gap, most, late = turns(4), turns(8), turns(180), turns(8)
+    few.take(), gap.take(), most.take()
+    monkeypatch.setattr(module.fcntl, "fcntl", calls := mock.Mock(wraps=module.fcntl.fcntl))
+    assert not late._take_cores() and calls.call_count <= 3
+    gap.leave()
+    assert late._take_cores() and not gap._take_cores()

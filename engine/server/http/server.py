@@ -54,7 +54,7 @@ def http_server(
 
     `error_form` is for a head that cannot be read, whose route is not known. `settings` are gunicorn's.
     """
-    started, config, connections = threading.Event(), Config(), _make_room_for_connections()
+    started, config, connections = threading.Event(), Config(), _raise_file_limit()
     defaults = {
         "worker_connections": connections,
         "threads": connections * 3 // 4,  # only decides how many may be idle, which is the rest
@@ -81,8 +81,8 @@ def http_server(
         thread.join()
 
 
-def _make_room_for_connections() -> int:
-    """Returns how many there is room for. gunicorn ends if it accepts one for which it may open no file."""
+def _raise_file_limit() -> int:
+    """Returns how many connections it allows. gunicorn ends if it accepts one for which it may open no file."""
     wanted = limits.MAX_CONNECTIONS * FILES_A_CONNECTION
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, wanted)), hard))

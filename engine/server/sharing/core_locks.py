@@ -83,9 +83,13 @@ class CoreLocks:
         return is_held
 
     def _take_cores(self) -> bool:
+        """Skips each held range whole, since a poll takes its time from the step that is running on this core."""
         cores = max(1, os.fstat(self._file.fileno()).st_size)
-        count = min(self._threads, cores)
-        for first in range(cores - count + 1):
+        first, count = 0, min(self._threads, cores)
+        while first + count <= cores:
+            if end := _held_until(self._file, fcntl.F_WRLCK, first, count):
+                first = end
+                continue
             with contextlib.suppress(BlockingIOError):
                 _lock(self._file, fcntl.F_OFD_SETLK, fcntl.F_WRLCK, first, count)
                 return True
@@ -93,11 +97,17 @@ class CoreLocks:
 
     def _is_awaited(self, by: int = 0) -> bool:
         """By a worker that is due by then, or with no time given, by any."""
-        return _lock(self._file, fcntl.F_OFD_GETLK, fcntl.F_RDLCK, QUEUE, by) != fcntl.F_UNLCK
+        return bool(_held_until(self._file, fcntl.F_RDLCK, QUEUE, by))
 
     def _is_suspended(self) -> bool:
-        return _lock(self._file, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, SUSPENDED, 1) != fcntl.F_UNLCK
+        return bool(_held_until(self._file, fcntl.F_WRLCK, SUSPENDED, 1))
 
 
-def _lock(file: BinaryIO, command: int, kind: int, start: int, length: int) -> int:
-    return int(FLOCK.unpack(fcntl.fcntl(file, command, FLOCK.pack(kind, os.SEEK_SET, start, length, 0)))[0])
+def _lock(file: BinaryIO, command: int, kind: int, start: int, length: int) -> bytes:
+    return fcntl.fcntl(file, command, FLOCK.pack(kind, os.SEEK_SET, start, length, 0))
+
+
+def _held_until(file: BinaryIO, kind: int, start: int, length: int) -> int:
+    """The end of another's lock that is in the way of this one, or 0."""
+    kind, _, start, length, _ = FLOCK.unpack(_lock(file, fcntl.F_OFD_GETLK, kind, start, length))
+    return 0 if kind == fcntl.F_UNLCK else start + length

@@ -12,11 +12,11 @@ from appliance.settings.policy import Policy
 from appliance.store import StoredModel
 from appliance.workers.actions import CheckFiles, Divide, Note, Start
 from appliance.workers.decide import settle
-from appliance.workers.failures import Crash, NoRoom
+from appliance.workers.failures import Crash, MemoryShortage
 from appliance.workers.loop import Draft
-from appliance.workers.placement import choose_victims
+from appliance.workers.placement import choose_evictions
 from appliance.workers.routing import route
-from appliance.workers.state import Division, Request, State, Wishes, WorkerState
+from appliance.workers.state import Desired, Division, Request, State, WorkerState
 from appliance.workers.timeouts import Timeouts
 from engine.errors import MoeboxError
 from engine.server.spec import WorkerStatus
@@ -40,7 +40,7 @@ class World:
         self.room, self.slow, self.stubborn, self.errors = room, set(slow), set(stubborn), dict(errors)
         self.now, self.notes, self.starts, self.divisions = 0, [], [], 0
         self.state = State({each.name: WorkerState(each) for each in models})
-        self.wishes = Wishes({each.name: each for each in models})
+        self.desired = Desired({each.name: each for each in models})
         self.wait(0)
 
     def __getitem__(self, name):
@@ -56,7 +56,7 @@ class World:
         self.now, before = self.now + seconds, None
         while before != self.state:
             before = self.state
-            self.state, effects = settle(self.state, self.wishes, self.now, TIMEOUTS)
+            self.state, effects = settle(self.state, self.desired, self.now, TIMEOUTS)
             for effect in effects:
                 self.carry_out(effect)
             for name, worker in self.state.holders().items():
@@ -75,13 +75,15 @@ class World:
                 self.put(replace(self[name], phase="queued"))
             case Divide():
                 self.divisions += 1
-                group = self.state.group_of(self.wishes.models.values())
+                group = self.state.group_of(self.desired.models.values())
                 self.state = replace(self.state, division=Division(group, (), self.now))
             case Start(name):
-                if victims := choose_victims(self.plan_without, effect.for_speed, effect.for_fit):
-                    self.put(self[name].with_load(victims=tuple(victims)))
+                if to_evict := choose_evictions(self.plan_without, effect.for_speed, effect.for_fit):
+                    self.put(self[name].with_load(to_evict=tuple(to_evict)))
                 elif not (plan := self.plan_without(())).fits:
-                    self.put(replace(self[name], phase="ended").with_load(error=NoRoom("it is short", "free some")))
+                    self.put(
+                        replace(self[name], phase="ended").with_load(error=MemoryShortage("it is short", "free some"))
+                    )
                 else:
                     self.starts.append(name)
                     running = replace(self[name], phase="running", failure=None)
@@ -96,24 +98,24 @@ class World:
         self.wait(0)
 
     def store(self, name, **changes):
-        models = self.wishes.models
-        self.wishes = replace(self.wishes, models=models | {name: replace(models[name], **changes)})
+        models = self.desired.models
+        self.desired = replace(self.desired, models=models | {name: replace(models[name], **changes)})
         self.wait(0)
 
     def arrive(self, name):
         request = Request(name, self.now)
-        self.wishes = replace(self.wishes, requests=self.wishes.requests | {request})
+        self.desired = replace(self.desired, requests=self.desired.requests | {request})
         self.route(request), self.route(request)
         return request
 
     def route(self, request):
-        socket = route(request, TIMEOUTS, draft := Draft(self.state, self.wishes, self.now))
+        socket = route(request, TIMEOUTS, draft := Draft(self.state, self.desired, self.now))
         self.state = State(draft.workers, draft.division)
         self.wait(0)
         return socket
 
     def leave(self, request):
-        self.wishes = replace(self.wishes, requests=self.wishes.requests - {request})
+        self.desired = replace(self.desired, requests=self.desired.requests - {request})
         self.put(replace(self[request.name], used_at=self.now))
         self.wait(0)
 
@@ -316,8 +318,21 @@ def test_the_daemons_end_waits_for_no_request_and_leaves_only_workers_that_were_
     world = World(model("a", True), model("b", True), room=2, stubborn="ab")
     world.arrive("a"), world.arrive("b")
     world.store("b", should_run=False)
-    world.wishes = replace(world.wishes, is_closing=True)
+    world.desired = replace(world.desired, is_closing=True)
     world.wait(0)
     assert [world[name].load.may_outlive for name in "ab"] == [True, False]
     world.wait(3)
     assert world.states() == ["stopped", "stopped"]
+
+
+def test_models_whose_disk_has_returned_are_not_called_failed_while_they_wait_for_another():
+    away = Outage("the disk is away", "mount it")
+    world = World(*(model(name, True) for name in "abc"), room=3, slow="a", errors=dict.fromkeys("bc", away))
+    world.store("c", settings=Settings(context=64))  # so the memory is to be divided again
+    world.errors.clear()
+    world.wait(10)
+    assert (world.states(), world.starts) == (["loading"] * 3, ["a"])
+    request = world.arrive("c")
+    world.slow.clear()
+    world.wait(1)
+    assert world.route(request) == "c"

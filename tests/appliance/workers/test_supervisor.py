@@ -181,3 +181,16 @@ def test_a_deleted_cores_file_returns_as_the_one_that_running_workers_have_open(
         rig.home.cores_file.unlink()
         rig.start("good").reaches("ready")
         assert os.path.samestat(os.fstat(held.fileno()), rig.home.cores_file.stat())
+
+
+def test_a_deleted_socket_is_not_taken_for_a_frozen_worker(rig, monkeypatch):
+    monkeypatch.setattr("appliance.workers.call.STATUS_SECONDS", 60)
+    run = rig.start("good", step=0, frozen=0)
+    with rig.supervisor.request("good") as request, contextlib.closing(CoreLocks(rig.home.cores_file, 1)) as other:
+        Path(wait_for(lambda: rig.supervisor.route(request))).unlink()
+        run.reaches("stopping")
+        ask_status, asked = watch.ask_status, []
+        monkeypatch.setattr(watch, "ask_status", lambda address: asked.append(address) or ask_status(address))
+        wait_for(lambda: len(asked) > 2)
+        assert len(run.workers()) == 1 and rig.alive() and not other._is_suspended()
+        assert "did not answer" not in run.log.read()
