@@ -95,10 +95,11 @@ class MappedWeights:
         self.require_whole()
         lead = offset % mmap.PAGESIZE
         pages = np.frombuffer(self._maps[shard], np.uint8, length + lead, offset - lead)
-        if _madvise(pages.ctypes.data, len(pages), MADV_POPULATE_READ):
-            if (number := ctypes.get_errno()) != errno.EINVAL:
-                raise self._unreadable(shard, offset, os.strerror(number))
-            pages[:: mmap.PAGESIZE].max()  # an older kernel: touch each page
+        failed = _madvise(pages.ctypes.data, len(pages), MADV_POPULATE_READ)
+        if failed and (number := ctypes.get_errno()) != errno.EINVAL:  # which an older kernel answers
+            raise self._unreadable(shard, offset, os.strerror(number))
+        # A virtual machine's host maps a page only when it is first touched, which would slow the first replies.
+        pages[:: mmap.PAGESIZE].max()
         return length
 
 

@@ -88,11 +88,27 @@ void bind_kernels(nb::module_& m) {
            [](const Kernels& self, Array<const float, nb::ndim<1>> x, float peak) {
              return self.sum_of_exponentials(x.data(), static_cast<int>(x.size()), peak);
            })
+      .def_prop_rw(
+          "reading",
+          [](const Kernels& self) {
+            return std::tuple(self.reading.strips, self.reading.prefetch_bytes, self.reading.to_l2,
+                              self.reading.task_bytes);
+          },
+          [](Kernels& self, std::tuple<int, int, bool, int> fields) {
+            const Reading reading = std::apply([](auto... each) { return Reading{each...}; }, fields);
+            require(reading.strips >= 1 && reading.strips <= kMostStrips, "there cannot be that many strips");
+            self.reading = reading;
+          })
       .def("adopt", [](Kernels& self, int type, const Kernels& other) { self.formats[type] = format_of(other, type); });
   m.def("read_bandwidth", [](Array<const u8> memory, int threads, std::vector<int> cpus) {
     const nb::gil_scoped_release unlocked;
     Pool pool(threads, cpus);
     return read_bandwidth(pool, memory.data(), memory.size());
+  });
+  m.def("decode_bandwidth", [](const Kernels& kernels, Array<const u8> memory, int threads, std::vector<int> cpus) {
+    const nb::gil_scoped_release unlocked;
+    Pool pool(threads, cpus);
+    return decode_bandwidth(pool, kernels, memory.data(), memory.size());
   });
   m.def("int8_throughput", [](const std::string& isa, int threads, std::vector<int> cpus) {
     const nb::gil_scoped_release unlocked;

@@ -1,6 +1,7 @@
 #include "probe.h"
 
 #include <algorithm>
+#include <bit>
 #include <chrono>
 
 #include "formats/kquants.h"
@@ -9,13 +10,12 @@
 namespace moebox {
 namespace {
 
-// Tasks a second, in the fastest of a few passes.
+// Tasks a second, in the fastest of some passes.
 template <class Body>
-double best_rate(Pool& pool, int tasks, const Body& body) {
-  constexpr int kPasses = 5;
+double best_rate(Pool& pool, int passes, int tasks, const Body& body) {
   const Pool::Membership membership(pool);
   double best = 0;
-  for (int pass = 0; pass < kPasses; ++pass) {
+  for (int pass = 0; pass < passes; ++pass) {
     const auto start = std::chrono::steady_clock::now();
     pool.run(tasks, body);
     best = std::max(best, tasks / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
@@ -23,24 +23,54 @@ double best_rate(Pool& pool, int tasks, const Body& body) {
   return best;
 }
 
-}  // namespace
-
-// As decode reads: in strips, and whole lines. Touching one byte of each line is slower on Zen 3, by a quarter.
-double read_bandwidth(Pool& pool, const unsigned char* memory, size_t size) {
-  constexpr size_t kPiece = 1 << 20, kStrip = kPiece / kStrips, kAhead = kPrefetchBytes / kStrips, kRun = 256;
-  return kPiece * best_rate(pool, static_cast<int>(size / kPiece), [&](int piece, int) {
-           for (size_t at = 0; at < kStrip; at += kRun) {
-             const size_t ahead = at + kAhead < kStrip ? kAhead : kAhead + kPiece - kStrip;
-             for (int strip = 0; strip < kStrips; ++strip) {
-               const u8* run = memory + piece * kPiece + strip * kStrip + at;
-               MOEBOX_UNROLL for (size_t line = 0; line < kRun; line += kCacheLine) {
-                 __builtin_prefetch(run + line + ahead);
-                 MOEBOX_UNROLL for (int word = 0; word < kCacheLine / 8; ++word) {
-                   reinterpret_cast<const volatile u64*>(run + line)[word];
-                 }
+// Whole lines are read, since touching one byte of each is slower on Zen 3, by a quarter.
+double read_in_strips(Pool& pool, const u8* memory, size_t size, size_t strips, size_t prefetch_bytes) {
+  constexpr size_t kPiece = 1 << 20, kRun = 256;
+  const size_t length = kPiece / strips, near = prefetch_bytes / strips;
+  return kPiece * best_rate(pool, 3, static_cast<int>(size / kPiece), [&](int piece, int) {
+           for (size_t at = 0; at < length; at += kRun) {
+             const size_t ahead = at + near < length ? near : near + kPiece - length;
+             for (size_t strip = 0; strip < strips; ++strip) {
+               const u8* run = memory + piece * kPiece + strip * length + at;
+               prefetch<kRun>(run + ahead, false);
+               _Pragma("GCC unroll 32") for (size_t word = 0; word < kRun / 8; ++word) {
+                 reinterpret_cast<const volatile u64*>(run)[word];
                }
              }
            }
+         });
+}
+
+}  // namespace
+
+double read_bandwidth(Pool& pool, const u8* memory, size_t size) {
+  return std::max(read_in_strips(pool, memory, size, kMostStrips, 4096), read_in_strips(pool, memory, size, 1, 8192));
+}
+
+double decode_bandwidth(Pool& pool, const Kernels& kernels, const u8* memory, size_t size) {
+  constexpr int kSpans = 8, kMostRows = 512;
+  constexpr size_t kRowBytes = kSpans * Q4_K::kBytes;
+  struct alignas(64) Own {
+    u8 scratch[product_scratch(kSpans * kSpan)];
+    float out[kMostRows];
+  };
+  std::vector<Own> own(pool.threads());
+  const Span spans[kSpans] = {};
+  const void* const input = spans;
+  const int rows = std::clamp<int>(std::bit_floor(kernels.reading.task_bytes / kRowBytes), kGroup, kMostRows);
+  const size_t bytes = rows * kRowBytes;
+  return bytes * best_rate(pool, 1, static_cast<int>(size / bytes), [&](int task, int thread) {
+           const u8* const weights = memory + task * bytes;
+           kernels.formats[Q4_K::kType].multiply({weights,
+                                                  kRowBytes,
+                                                  rows,
+                                                  kSpans * kSpan,
+                                                  &input,
+                                                  1,
+                                                  {own[thread].out, kMostRows},
+                                                  weights + bytes,
+                                                  own[thread].scratch,
+                                                  kernels.reading});
          });
 }
 
@@ -56,7 +86,7 @@ double int8_throughput(Pool& pool, const Kernels& kernels) {
   const void* inputs[kTokens];
   for (int t = 0; t < kTokens; ++t) inputs[t] = &spans[t * kSpans];
   return 2.0 * kProductRows * kSpans * kSpan * kTokens *
-         best_rate(pool, kTasksEach * pool.threads(), [&](int, int thread) {
+         best_rate(pool, 5, kTasksEach * pool.threads(), [&](int, int thread) {
            kernels.formats[Q4_K::kType].multiply({weights.data(),
                                                   kSpans * Q4_K::kBytes,
                                                   kProductRows,

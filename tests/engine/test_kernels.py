@@ -58,12 +58,15 @@ def test_products_at_odd_shapes(kind, isa):
 
 
 @every_kernel
-def test_long_products_are_read_in_uneven_strips(kind, isa):
-    generator = np.random.default_rng(kind)
+def test_every_way_of_reading_a_long_product_gives_the_same_bits(kind, isa):
+    generator, table = np.random.default_rng(kind), kernels(isa)
     columns = WIDTHS[gguf.GGML_QUANT_SIZES[kind][0]][1]
     stored = np.tile(random_rows(generator, kind, 61, columns), (27, 1))
     for tokens in (1, 4):
-        assert_product(isa, kind, stored, exact_inputs(generator, tokens, columns))
+        x = exact_inputs(generator, tokens, columns)
+        assert_close(expected := multiply(table, stored, kind, x), kind, stored, x)
+        for table.reading in ((1, 16384, True, 64 << 10), (2, 2048, False, 512 << 10), (4, 4096, False, 256 << 10)):
+            np.testing.assert_array_equal(multiply(table, stored, kind, x), expected)
 
 
 @every_kernel

@@ -99,7 +99,7 @@ def _run(
     segments: list[tuple[list[int], int, list[list[int]], int]],
     recurrent: bool = False,
 ) -> None:
-    shared, own = allocate(MIB + 2 * x.nbytes), allocate(MIB + 4 * x.shape[1])
+    shared, own = allocate(MIB + 2 * x.nbytes), allocate(MIB + 24 * x.shape[1])
     program = _native.Program(kernels, 1, [], _native.Limits(len(x), 0, 1, [2], [recurrent]), shared, own)
     for op in ops:
         program.append(op)

@@ -39,7 +39,7 @@ template <class F>
 void multiply_floats(const Product& p) {
   for (int token = 0; token < p.tokens; token += kFewTokens) {
     with_count<kFewTokens>(p.tokens - token, [&](auto tokens) {
-      constexpr int kRows = tokens.kValue > 2 ? 3 : kStrips;  // with their operands, 16 registers
+      constexpr int kRows = tokens.kValue > 2 ? 3 : kMostStrips;  // with their operands, 16 registers
       const Strips strips(p, kRows);
       for (int row = 0; row < strips.length; ++row) {
         with_count<kRows>(strips.with(row), [&](auto rows) {

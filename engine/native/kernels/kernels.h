@@ -24,7 +24,21 @@ inline constexpr int kProductTokens = 192;
 inline constexpr int kFewTokens = 4;  // with no more, memory sets the pace, and a product may have any number of rows
 inline constexpr size_t kTileScratch = 32 << 10;
 
-MOEBOX_INLINE constexpr size_t product_scratch(size_t columns) { return kTileScratch + 4 * columns; }
+inline constexpr int kMostDotTokens = 2 * kFewTokens;  // with more, rows are unpacked into tiles
+
+MOEBOX_INLINE constexpr size_t product_scratch(size_t columns) {
+  return kTileScratch + columns * kMostDotTokens * sizeof(Span) / kSpan;
+}
+
+inline constexpr int kMostStrips = 4;
+
+// How a product with few tokens reads its weights, as `strips.h` explains. Which way is fastest depends on the machine.
+struct Reading {
+  int strips = kMostStrips;
+  int prefetch_bytes = 4096;  // ahead, in all strips together
+  bool to_l2 = false;         // and not into the first cache
+  int task_bytes = 256 << 10;
+};
 
 // A row of numbers for each token.
 struct Results {
@@ -45,6 +59,7 @@ struct Product {
   Results out;                // with more than kFewTokens, its stride is kProductRows
   const u8* next;             // the weights that this thread will probably need next; only prefetched
   void* scratch;              // product_scratch() bytes
+  Reading reading{};
 };
 
 // One cached head of one sequence. A page holds kPageTokens keys, and `values_offset` bytes on, as many values.
@@ -125,6 +140,7 @@ struct Kernels {
   // SiLU of the sum over the taps of rows[tap] * taps[tap].
   void (*convolve)(const float* const* rows, const float* const* taps, int tap_count, int count, float* out);
   void (*delta_rule)(const DeltaChunk&);
+  Reading reading{};
 };
 
 Kernels portable_kernels();

@@ -1,8 +1,8 @@
-// The order in which decode reads a product's rows.
+// The order in which decode reads a product's rows. It never changes a result.
 //
-// A core that reads one run of memory keeps too few loads in flight, however far ahead it prefetches: on Zen 3 it draws
-// up to half as much again from four runs at once, if each is some pages long. So the rows are cut into strips, which
-// are read side by side. At a strip's end, prefetching moves on to the same strip of the next product.
+// Some cores keep too few loads in flight on one run of memory, however far ahead they prefetch. So the rows may be cut
+// into strips, which are read side by side. At a strip's end, prefetching moves on to the same strip of the next
+// product.
 #pragma once
 
 #include "kernels/vectors.h"
@@ -10,9 +10,21 @@
 namespace moebox {
 namespace {
 
-constexpr int kStrips = 4;
 constexpr int kLeastStripBytes = 4096;  // shorter ones are slower than a single run
-constexpr int kPrefetchBytes = 4096;    // in all strips together
+
+template <int Bytes>
+MOEBOX_INLINE void prefetch(const u8* source, bool to_l2) {
+  if (to_l2) {
+    MOEBOX_UNROLL for (int line = 0; line < Bytes; line += kCacheLine) __builtin_prefetch(source + line, 0, 2);
+  } else {
+    MOEBOX_UNROLL for (int line = 0; line < Bytes; line += kCacheLine) __builtin_prefetch(source + line, 0, 3);
+  }
+}
+
+// As many as the product asks for, and are worth it.
+MOEBOX_INLINE int strips_of(const Product& p) {
+  return greater<size_t>(1, lesser<size_t>(p.reading.strips, p.rows * p.row_bytes / kLeastStripBytes));
+}
 
 struct Strips {
   const int rows, length;  // the rows in all, and in each strip but the last
@@ -23,12 +35,8 @@ struct Strips {
       : rows(p.rows),
         length((rows + count - 1) / count),
         bytes(length * p.row_bytes),
-        near(kPrefetchBytes / count),
+        near(lesser<ptrdiff_t>(p.reading.prefetch_bytes / count, bytes)),
         far(p.next - p.weights - bytes + near) {}
-
-  // As many as are worth it.
-  MOEBOX_INLINE explicit Strips(const Product& p)
-      : Strips(p, greater<size_t>(1, lesser<size_t>(kStrips, p.rows * p.row_bytes / kLeastStripBytes))) {}
 
   // How many of them have such a row.
   MOEBOX_INLINE int with(int row) const { return (rows - row + length - 1) / length; }

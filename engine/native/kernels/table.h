@@ -21,9 +21,9 @@ FormatKernels format_kernels() {
 
 // `Integers` has the static functions `quantize` and `multiply<Format>`.
 template <class Integers, class... Formats>
-Kernels make_table(FormatList<Formats...>) {
-  Kernels table{{},     Integers::quantize,  store_row,    norm, add,      gate,
-                attend, sum_of_exponentials, sigmoid_gate, cap,  convolve, delta_rule};
+Kernels make_table(FormatList<Formats...>, Reading reading = {}) {
+  Kernels table{{},  Integers::quantize, store_row,  norm,   add, gate, attend, sum_of_exponentials, sigmoid_gate,
+                cap, convolve,           delta_rule, reading};
   ((table.formats[Formats::kType] = format_kernels<Integers, Formats>()), ...);
   return table;
 }

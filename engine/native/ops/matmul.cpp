@@ -26,7 +26,7 @@ void run(const Matmuls& op, Context c) {
   const int batch_count = static_cast<int>(cut_batches(0, 0, tokens, batches) - batches);
   int all_rows = 0;
   for (const Projection& each : op.projections) all_rows += batch_count * each.weight.rows;
-  const int step = task_rows(c.pool, tokens, op.projections[0].weight.row_bytes, all_rows);
+  const int step = task_rows(c, tokens, op.projections[0].weight.row_bytes, all_rows);
 
   auto chunks_of = [&](const Projection& each, int node) { return Chunks{each.weight.parts[node], step}; };
   auto chunks_on = [&](int node) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <utility>
 
 #include "ops/context.h"
 
@@ -67,14 +68,13 @@ inline Batch* cut_batches(int matrix, int first, int count, Batch* out) {
 
 // How many of `rows` make a task. With many tokens, kProductRows reuse their inputs from the cache. With few, memory is
 // read faster in long runs. Either way each thread has several tasks, so that they end together.
-inline int task_rows(const Pool& pool, int tokens, size_t row_bytes, int rows, int least = kGroup) {
-  constexpr size_t kLongBytes = 256 << 10;
+inline int task_rows(const Context& c, int tokens, size_t row_bytes, int rows, int least = kGroup) {
   constexpr int kLongRows = 512, kTasksForEachThread = 4;
   static_assert(kFewTokens * kLongRows <= kProductTokens * kProductRows);
   const bool few = tokens <= kFewTokens;
   int step = few ? kLongRows : kProductRows;
-  while (few && step > kGroup && step * row_bytes > kLongBytes) step /= 2;
-  while (step > least && divide_up(rows, step) < kTasksForEachThread * pool.threads()) step /= 2;
+  while (few && step > kGroup && std::cmp_greater(step * row_bytes, c.kernels.reading.task_bytes)) step /= 2;
+  while (step > least && divide_up(rows, step) < kTasksForEachThread * c.pool.threads()) step /= 2;
   return step;
 }
 
@@ -105,7 +105,7 @@ class Multiplier {
     const bool as_spans = takes_spans(kernels_, matrix);
     for (int t = 0; t < batch.count; ++t) pointers[t] = inputs.row(input_row(batch.first + t), as_spans);
     kernels_.formats[matrix.type].multiply({matrix.row(row, batch.matrix), matrix.row_bytes, rows, matrix.columns,
-                                            pointers, batch.count, out, next, scratch_});
+                                            pointers, batch.count, out, next, scratch_, kernels_.reading});
     if (matrix.factors) {
       for (int t = 0; t < batch.count; ++t) {
         for (int i = 0; i < rows; ++i) out[t][i] *= matrix.factors[batch.matrix];

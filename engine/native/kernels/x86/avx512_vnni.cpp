@@ -8,7 +8,10 @@
 
 namespace moebox {
 
-Kernels avx512_vnni_kernels() { return make_table<Integers<VnniTiles>>(AllFormats{}); }
-Kernels amx_kernels() { return make_table<AmxIntegers>(AllFormats{}); }
+// Until the probe has chosen: the fastest way on Zen 5.
+constexpr Reading kOneRun{.strips = 1, .prefetch_bytes = 8192};
+
+Kernels avx512_vnni_kernels() { return make_table<Integers<VnniTiles>>(AllFormats{}, kOneRun); }
+Kernels amx_kernels() { return make_table<AmxIntegers>(AllFormats{}, kOneRun); }
 
 }  // namespace moebox

@@ -135,18 +135,19 @@ void multiply_by_rows(const Product& p) {
     }
   }
 
-  const Strips strips(p);
+  const Strips strips(p, strips_of(p));
   const u8* const end = p.weights + p.rows * p.row_bytes;
+  const bool to_l2 = p.reading.to_l2;
   for (int row = 0; row < strips.length; ++row) {
     const int count = strips.with(row);
-    __m256 sums[kStrips][Tokens];
-    MOEBOX_UNROLL for (int i = 0; i < kStrips * Tokens; ++i) sums[i / Tokens][i % Tokens] = __m256{};
+    __m256 sums[kMostStrips][Tokens];
+    MOEBOX_UNROLL for (int i = 0; i < kMostStrips * Tokens; ++i) sums[i / Tokens][i % Tokens] = __m256{};
     ptrdiff_t at = row * p.row_bytes;
     for (size_t index = 0; index < spans; ++index, at += kSpanBytes<F>) {
       const ptrdiff_t ahead = strips.ahead(at);
       const u8* source = p.weights + at;
       // Where a block takes opening, all strips' are opened first, so that no look-up waits for its index.
-      typename U::Source opened[kStrips];
+      typename U::Source opened[kMostStrips];
       constexpr bool kOpens = requires { opened->open(source); };
       if constexpr (kOpens) {
         _Pragma("GCC unroll 1") for (int strip = 0; strip < count; ++strip) {
@@ -154,9 +155,7 @@ void multiply_by_rows(const Product& p) {
         }
       }
       _Pragma("GCC unroll 1") for (int strip = 0; strip < count; ++strip, source += strips.bytes) {
-        MOEBOX_UNROLL for (int line = 0; line < kSpanBytes<F>; line += kCacheLine) {
-          __builtin_prefetch(source + ahead + line);
-        }
+        prefetch<kSpanBytes<F>>(source + ahead, to_l2);
         if constexpr (kOpens) {
           dot_span<U>(source, opened[strip], inputs, index, codes[index], sums[strip]);
         } else {

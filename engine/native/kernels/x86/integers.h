@@ -9,13 +9,28 @@
 #include "kernels/x86/legacy.h"
 #include "kernels/x86/ternary.h"
 #include "kernels/x86/transpose.h"
+#if defined(MOEBOX_AVX512) && defined(MOEBOX_VNNI)
+#include "kernels/x86/wide_dot.h"
+#endif
 
 namespace moebox {
 namespace {
 
+// IQ1's grid is so large that loading each point beats permuting it.
+template <class F>
+constexpr bool kIsWide =
+#if defined(MOEBOX_AVX512) && defined(MOEBOX_VNNI)
+    F::kType != IQ1_S::kType && F::kType != IQ1_M::kType;
+#else
+    false;
+#endif
+
+template <class F>
+void multiply_wide(const Product&);
+
 // A second pass over the rows costs less than transposing them into a tile, unless they are slow to unpack.
 template <class F>
-constexpr int kMostByRows = requires { F::kPointSize; } ? kFewTokens : 2 * kFewTokens;
+constexpr int kMostByRows = !kIsWide<F> && requires { F::kPointSize; } ? kFewTokens : kMostDotTokens;
 
 // Micro<U> is the micro-kernel for a format that unpacks as U.
 template <template <class> class Micro>
@@ -52,9 +67,13 @@ struct Integers {
   template <class F>
   static void multiply(const Product& p) {
     if (p.tokens > kMostByRows<F>) return multiply_by_tiles<Micro<Unpacked<F>>>(p, unpack_span<F>, kSpanBytes<F>);
-    for (Product some = p; some.tokens > 0;
-         some.tokens -= kFewTokens, some.inputs += kFewTokens, some.out.data = some.out[kFewTokens]) {
-      with_count<kFewTokens>(some.tokens, [&](auto tokens) { multiply_by_rows<F, tokens.kValue>(some); });
+    if constexpr (kIsWide<F>) {
+      multiply_wide<F>(p);
+    } else {
+      for (Product some = p; some.tokens > 0;
+           some.tokens -= kFewTokens, some.inputs += kFewTokens, some.out.data = some.out[kFewTokens]) {
+        with_count<kFewTokens>(some.tokens, [&](auto tokens) { multiply_by_rows<F, tokens.kValue>(some); });
+      }
     }
   }
 };
