@@ -2,7 +2,8 @@
 
     python -m benchmarks.predictions MODEL.gguf ... [--only memory|speed]
 
-It exits with 1 unless every peak is at most the plan and within 10% of it, and decode is within 15% of the prediction.
+It exits with 1 unless every peak is at most the plan and within 10% of it, and decode and prefill are within 15% of
+the predictions.
 """
 
 import argparse
@@ -92,13 +93,15 @@ def _speeds(model: Path) -> tuple[float, ...]:
     settle()
     _moebox("hardware", "--measure")
     settle()
-    plan, speed = _plan(model), json.loads(_moebox("bench", model, "--repeat=1", "--generate=128"))
+    plan = _plan(model)
+    prompt = min(plan.chunk_size, plan.context)  # as the prediction has it
+    speed = json.loads(_moebox("bench", model, f"--prompt={prompt}", "--generate=128"))
     return plan.decode_tps, speed["decode_tps"], plan.prefill_tps, speed["prefill_tps"]
 
 
-def _row(what: str, planned: float, found: float, allowed: Sequence[float] = ()) -> bool:
-    met = not allowed or allowed[0] <= found / planned <= allowed[1]
-    verdict = "" if not allowed else "ok" if met else "MISSED"
+def _row(what: str, planned: float, found: float, allowed: Sequence[float]) -> bool:
+    met = allowed[0] <= found / planned <= allowed[1]
+    verdict = "ok" if met else "MISSED"
     print(f"  {what:<18}planned {planned:9,.1f}  measured {found:9,.1f}  {found / planned - 1:+7.1%}  {verdict}")
     return met
 
@@ -119,7 +122,7 @@ def main() -> int:
             rounds = [_speeds(model) for _ in range(arguments.rounds)]
             medians = [statistics.median(figures) for figures in zip(*rounds, strict=True)]
             met.append(_row("decode, tokens/s", medians[0], medians[1], (1 - SPEED_SLACK, 1 + SPEED_SLACK)))
-            _row("prefill, tokens/s", medians[2], medians[3])
+            met.append(_row("prefill, tokens/s", medians[2], medians[3], (1 - SPEED_SLACK, 1 + SPEED_SLACK)))
     return 0 if all(met) else 1
 
 

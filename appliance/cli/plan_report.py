@@ -20,6 +20,9 @@ def report(plan: Plan) -> Iterator[str]:
             f"It fits, with a context of {plan.context:,} tokens. Predicted: {format_rate(plan.decode_tps)} tokens/s "
             f"in decode, {format_rate(plan.prefill_tps)} in prefill."
         )
+        if plan.decode_tps_range:
+            low, high = map(format_rate, plan.decode_tps_range)
+            yield f"The bandwidth of RAM is a guess, so decode may be anywhere from {low} to {high} tokens/s."
         if plan.gpu_estimated:
             yield "The GPU figures are estimates, until a benchmark has measured the card on this machine."
     yield from (_wrap(f"Warning: {warning}.") for warning in plan.warnings)

@@ -61,6 +61,14 @@ def one_cpu_per_core(root: Path, cpus: Iterable[int]) -> list[int]:
     return list(first.values())
 
 
+def l3_groups(root: Path, cpus: Set[int]) -> list[list[int]]:
+    """On AMD's CPUs these are the CCDs, each with its own link to memory. CPUs with no L3 form a group too."""
+    groups: dict[str, list[int]] = {}
+    for cpu in sorted(cpus):
+        groups.setdefault(read_text(root / CPUS / f"cpu{cpu}/cache/index3/shared_cpu_list"), []).append(cpu)
+    return list(groups.values())
+
+
 def slow_cpus(root: Path, cpus: Set[int]) -> set[int]:
     """Intel's hybrid parts list their efficiency cores. Elsewhere the scheduler's rating or the top clock tells."""
     if atoms := parse_cpu_list(read_text(root / "sys/devices/cpu_atom/cpus")):

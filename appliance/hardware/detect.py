@@ -13,6 +13,7 @@ from appliance.hardware.cgroups import cpu_quota, memory_limit
 from appliance.hardware.cpu import CPUS, read_cpu
 from appliance.hardware.gpus import survey_gpus
 from appliance.hardware.kernel_files import read_text
+from appliance.hardware.memory import read_memory
 from appliance.hardware.nodes import read_nodes
 from appliance.hardware.pci import unlisted_cards
 from engine.planner.machine import Limits, Machine, Node, parse_cpu_list
@@ -56,6 +57,7 @@ def survey_machine(
         driver=survey.driver,
         gpus=survey.gpus,
         notes=(*survey.notes, *unlisted_cards(root, nvidia_listed=len(survey.gpus))),
+        memory=read_memory(root, arch),
     )
 
 

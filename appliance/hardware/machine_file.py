@@ -79,7 +79,7 @@ def _mistakes(machine: Machine) -> Iterator[Mistake]:
 
 def _node_mistakes(node: Node, taken: set[int]) -> Iterator[Mistake]:
     subsets = {"core_cpus": node.core_cpus or "", "slow_cpus": node.slow_cpus or ""}
-    if any(each.count(",") >= MAX_RANGES for each in (node.cpus, *subsets.values())):
+    if any(each.count(",") >= MAX_RANGES for each in (node.cpus, *subsets.values(), ",".join(node.l3_cpus or ()))):
         yield node, f"a list of CPUs has over {MAX_RANGES} parts", 'write ranges, like "0-15,32-47"'
     cpus = parse_cpu_list(node.cpus)
     if len(taken.union(cpus)) < len(taken) + len(cpus):
@@ -91,5 +91,9 @@ def _node_mistakes(node: Node, taken: set[int]) -> Iterator[Mistake]:
             yield node, f"{name} has a CPU that is not in cpus", "list only this node's CPUs"
     if node.core_cpus and len(parse_cpu_list(node.core_cpus)) != node.cores:
         yield node, f"core_cpus does not list {node.cores} CPUs", "list one CPU of each core"
+    if node.l3_cpus and sorted(parse_cpu_list(",".join(node.l3_cpus))) != sorted(cpus):
+        yield node, "l3_cpus does not list each of cpus once", 'list every group, like ["0-7,16-23", "8-15,24-31"]'
+    if (node.decode_threads or 0) > node.cores:
+        yield node, f"decode_threads is {node.decode_threads}, more than the cores", f"write at most {node.cores}"
     if node.available_mib > node.memory_mib:
         yield node, f"available_mib is {node.available_mib}, more than it has", f"write at most {node.memory_mib}"

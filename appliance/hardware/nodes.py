@@ -5,7 +5,7 @@ from collections.abc import Iterable, Set
 from itertools import groupby
 from pathlib import Path
 
-from appliance.hardware.cpu import one_cpu_per_core, slow_cpus
+from appliance.hardware.cpu import l3_groups, one_cpu_per_core, slow_cpus
 from appliance.hardware.kernel_files import read_counters, read_text
 from engine.errors import MoeboxError
 from engine.planner.machine import Node, parse_cpu_list
@@ -42,7 +42,7 @@ def _available(meminfo: dict[str, int]) -> int:
 
 
 def _node(root: Path, cpus: Set[int], memory_bytes: int, available_bytes: int) -> Node:
-    core_cpus = one_cpu_per_core(root, cpus)
+    core_cpus, groups = one_cpu_per_core(root, cpus), l3_groups(root, cpus)
     return Node(
         cpus=_cpu_list(cpus),
         cores=len(core_cpus),
@@ -50,6 +50,8 @@ def _node(root: Path, cpus: Set[int], memory_bytes: int, available_bytes: int) -
         available_mib=available_bytes // MIB,
         core_cpus=None if core_cpus == sorted(cpus)[: len(core_cpus)] else _cpu_list(core_cpus),
         slow_cpus=_cpu_list(slow_cpus(root, cpus)) or None,
+        # Some virtual machines give each core an L3 of its own, which says nothing.
+        l3_cpus=tuple(map(_cpu_list, groups)) if 1 < len(groups) < len(core_cpus) else None,
     )
 
 

@@ -1,4 +1,4 @@
-"""Each node's read bandwidth and int8 throughput: measured once, on an idle machine, and kept in the data folder."""
+"""The speeds of the memory and the kernels: measured once, on an idle machine, and kept in the data folder."""
 
 import contextlib
 import hashlib
@@ -15,7 +15,7 @@ from appliance.children import describe_exit, start_child
 from appliance.hardware.load import LoadMeter
 from appliance.home import Home
 from engine.errors import MoeboxError
-from engine.planner.machine import Machine, Node, Rate, parse_cpu_list
+from engine.planner.machine import CoreRates, Machine, Node, PositiveCount, Rate, Reading, parse_cpu_list
 from engine.units import GIB, MIB, format_bytes
 
 LOOK_SECONDS = 0.15
@@ -28,18 +28,22 @@ AGAIN = "run `moebox hardware --measure` while the machine is idle"
 class NodeRates(BaseModel):
     read_gbps: Rate
     int8_gops: Rate
+    decode_gbps: Rate
+    decode_threads: PositiveCount | None
 
 
 class ProbeResult(BaseModel):
     nodes: tuple[NodeRates | None, ...]  # None for a node that gets no threads
+    reading: Reading
+    core: CoreRates
     others_cpus: float  # what other processes kept busy meanwhile
 
 
 def measured(machine: Machine, home: Home | None = None) -> Machine:
     """With the kept figures, or else new ones. Where there can be none, a note says why."""
     home = home or Home.from_environment()
-    if reading := _kept(machine, home):
-        return _filled(machine, reading)
+    if result := _kept(machine, home):
+        return _filled(machine, result)
     try:
         return measure(machine, home)
     except MoeboxError as error:
@@ -48,8 +52,8 @@ def measured(machine: Machine, home: Home | None = None) -> Machine:
 
 def recalled(machine: Machine, home: Home) -> Machine:
     """With the kept figures, if there are any."""
-    reading = _kept(machine, home)
-    return _filled(machine, reading) if reading else machine
+    result = _kept(machine, home)
+    return _filled(machine, result) if result else machine
 
 
 def measure(machine: Machine, home: Home) -> Machine:
@@ -58,13 +62,13 @@ def measure(machine: Machine, home: Home) -> Machine:
         raise MoeboxError(f"the probe did not run while other work kept {busy:.1f} CPUs busy", AGAIN)
     if min(probe_bytes(machine, node) for node in machine.nodes) < LEAST_BYTES:
         raise MoeboxError(f"the probe has no room for {format_bytes(LEAST_BYTES)} on each node", "free some memory")
-    reading = _run(machine)
-    machine = _filled(machine, reading)
-    if reading.others_cpus > _idle_cpus(machine) + METER_ERROR * sum(node.cores for node in machine.nodes):
-        why = f"other work kept {reading.others_cpus:.1f} CPUs busy meanwhile"
+    result = _run(machine)
+    machine = _filled(machine, result)
+    if result.others_cpus > _idle_cpus(machine) + METER_ERROR * sum(node.cores for node in machine.nodes):
+        why = f"other work kept {result.others_cpus:.1f} CPUs busy meanwhile"
         return _noted(machine, f"The probe's figures may be low, and are not kept, because {why}: {AGAIN}.")
     try:
-        _keep(_file(machine, home), reading)
+        _keep(_file(machine, home), result)
     except OSError as error:
         return _noted(machine, f"The probe will run again, as {home.probes} cannot be written ({error.strerror}).")
     return machine
@@ -113,30 +117,33 @@ def _run(machine: Machine) -> ProbeResult:
 def _file(machine: Machine, home: Home) -> Path:
     """Total memory moves a little from boot to boot, and a new version may bring faster kernels."""
     nodes = [(node.cpus, node.cores, round(node.memory_mib / 1024)) for node in machine.nodes]
-    key = repr((version("moebox"), machine.cpu, nodes, machine.limits.cpus))
+    key = repr((version("moebox"), machine.cpu, nodes, machine.limits.cpus, machine.memory))
     return home.probes / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
 
 
 def _kept(machine: Machine, home: Home) -> ProbeResult | None:
-    with contextlib.suppress(OSError, ValidationError):  # a damaged result is measured again
-        reading = ProbeResult.model_validate_json(_file(machine, home).read_bytes())
-        if len(reading.nodes) == len(machine.nodes):
-            return reading
+    with contextlib.suppress(
+        OSError, ValidationError
+    ):  # a damaged result, or one of an earlier format, is measured again
+        result = ProbeResult.model_validate_json(_file(machine, home).read_bytes())
+        if len(result.nodes) == len(machine.nodes):
+            return result
     return None
 
 
-def _keep(file: Path, reading: ProbeResult) -> None:
+def _keep(file: Path, result: ProbeResult) -> None:
     for folder in (file.parent.parent, file.parent):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=file.parent) as drafts:
         draft = Path(drafts, file.name)
-        draft.write_text(reading.model_dump_json())
+        draft.write_text(result.model_dump_json())
         draft.replace(file)
 
 
-def _filled(machine: Machine, reading: ProbeResult) -> Machine:
-    pairs = zip(machine.nodes, reading.nodes, strict=True)
-    return replace(machine, nodes=tuple(replace(node, **dict(rates or {})) for node, rates in pairs))
+def _filled(machine: Machine, result: ProbeResult) -> Machine:
+    pairs = zip(machine.nodes, result.nodes, strict=True)
+    nodes = tuple(replace(node, **dict(rates or {})) for node, rates in pairs)
+    return replace(machine, nodes=nodes, reading=result.reading, core=result.core)
 
 
 def _noted(machine: Machine, note: str) -> Machine:

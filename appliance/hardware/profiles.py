@@ -1,6 +1,7 @@
 """Chooses a machine's hardware profiles, and explains the choice."""
 
 from appliance.hardware.gpu_choice import choose_gpus
+from appliance.hardware.memory import find_platform
 from appliance.hardware.profile_files import NO_GPU, CpuFile, all_profiles, shipped_profiles
 from appliance.home import Home
 from engine.errors import MoeboxError
@@ -33,6 +34,7 @@ def choose_profile(machine: Machine, home: Home | None = None) -> Profile:
     reasons += choice.reasons
     if files.own:
         reasons.append(f"Profiles from the data folder: {', '.join(str(path) for path in files.own)}.")
+    shipped = shipped_profiles().cpu.get(name)
     return Profile(
         name="+".join([name, *(choice.names or [NO_GPU])]),
         isas=tuple(dict.fromkeys(file.isa for file in matching.values())),
@@ -43,6 +45,8 @@ def choose_profile(machine: Machine, home: Home | None = None) -> Profile:
         core_read_gbps=cpu.core_read_gbps,
         core_int8_gops=cpu.core_int8_gops,
         gpus=choice.gpus,
+        platform=find_platform(machine.cpu),
+        own_core_read=not shipped or shipped.core_read_gbps != cpu.core_read_gbps,
     )
 
 

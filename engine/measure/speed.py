@@ -66,7 +66,7 @@ def measure_speed(model: ModelFile, graph: Graph, plan: Plan, settings: Settings
     # The probe comes last. It must not count in the peak, and a virtual machine slows down after freeing so much.
     gc.collect()
     probe = allocate(min(max(model.size_bytes, 256 * MIB), 4 * GIB))  # larger than any CPU's cache
-    return speed(read_gbps=_native.read_bandwidth(probe, plan.threads, plan.cpus) / 1e9)
+    return speed(read_gbps=_native.read_bandwidth(probe, plan.threads, plan.thread_cpus) / 1e9)
 
 
 def _time_model(model: ModelFile, graph: Graph, plan: Plan, settings: Settings, work: Workload) -> partial[Speed]:

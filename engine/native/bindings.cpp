@@ -12,6 +12,7 @@
 #include "mapping_guard.h"
 #include "ops/ops.h"
 #include "ops/paged.h"
+#include "ops/tasks.h"
 #include "probe.h"
 #include "program.h"
 
@@ -100,17 +101,23 @@ void bind_kernels(nb::module_& m) {
             self.reading = reading;
           })
       .def("adopt", [](Kernels& self, int type, const Kernels& other) { self.formats[type] = format_of(other, type); });
-  m.def("read_bandwidth", [](Array<const u8> memory, int threads, std::vector<int> cpus) {
+  m.def("task_rows",
+        [](const Kernels& kernels, int threads, int tokens, size_t row_bytes, int unit, int rows, int batches) {
+          require(threads > 0 && row_bytes > 0 && unit > 0 && unit <= kProductRows, "there are no such tasks");
+          return task_rows(kernels.reading, threads, tokens, row_bytes, unit,
+                           [&](int step) { return batches * divide_up(rows, step); });
+        });
+  m.def("read_bandwidth", [](Array<const u8> memory, int threads, Pool::Cpus cpus) {
     const nb::gil_scoped_release unlocked;
     Pool pool(threads, cpus);
     return read_bandwidth(pool, memory.data(), memory.size());
   });
-  m.def("decode_bandwidth", [](const Kernels& kernels, Array<const u8> memory, int threads, std::vector<int> cpus) {
+  m.def("decode_bandwidth", [](const Kernels& kernels, Array<const u8> memory, int threads, Pool::Cpus cpus) {
     const nb::gil_scoped_release unlocked;
     Pool pool(threads, cpus);
     return decode_bandwidth(pool, kernels, memory.data(), memory.size());
   });
-  m.def("int8_throughput", [](const std::string& isa, int threads, std::vector<int> cpus) {
+  m.def("int8_throughput", [](const std::string& isa, int threads, Pool::Cpus cpus) {
     const nb::gil_scoped_release unlocked;
     Pool pool(threads, cpus);
     return int8_throughput(pool, kernels_for(isa));
@@ -166,13 +173,15 @@ void bind_program(nb::module_& m) {
   nb::class_<Program>(m, "Program")
       .def(
           "__init__",
-          [](Program* self, const Kernels& kernels, int threads, std::vector<int> cpus, Limits limits,
-             Array<u8> shared_scratch, Array<u8> thread_scratch, std::vector<Pool::Node> nodes) {
-            new (self) Program(kernels, threads, cpus, std::move(nodes), std::move(limits), span_of(shared_scratch),
-                               span_of(thread_scratch));
+          [](Program* self, const Kernels& kernels, int threads, Pool::Cpus cpus, Limits limits,
+             Array<u8> shared_scratch, Array<u8> thread_scratch, std::vector<Pool::Node> nodes,
+             std::vector<int> decode_threads) {
+            new (self) Program(kernels, threads, cpus, std::move(nodes), std::move(decode_threads), std::move(limits),
+                               span_of(shared_scratch), span_of(thread_scratch));
           },
           "kernels"_a, "threads"_a, "cpus"_a, "limits"_a, "shared_scratch"_a.noconvert(),
-          "thread_scratch"_a.noconvert(), "nodes"_a = std::vector<Pool::Node>())
+          "thread_scratch"_a.noconvert(), "nodes"_a = std::vector<Pool::Node>(),
+          "decode_threads"_a = std::vector<int>())
       .def("append", &Program::append)
       .def_prop_ro("pinned_as_asked", [](Program& self) { return self.pool().pinned_as_asked(); })
       .def_prop_ro("barriers", [](Program& self) { return self.pool().barriers(); })

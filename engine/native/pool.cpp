@@ -86,8 +86,8 @@ int64_t claim(std::atomic<uint64_t>& share, uint64_t round, int size) {
 
 }  // namespace
 
-Pool::Pool(int threads, const std::vector<int>& cpus, std::vector<Node> nodes)
-    : seats_(std::max(threads, 0)), shares_(seats_.size()), teams_(seats_.size()) {
+Pool::Pool(int threads, const Cpus& cpus, std::vector<Node> nodes, std::vector<int> few)
+    : seats_(std::max(threads, 0)), few_(std::move(few)), shares_(seats_.size()), teams_(seats_.size()) {
   if (nodes.empty()) nodes = {{threads, {}}};
   starts_ = {0};
   for (const auto& [count, allowed] : nodes) starts_.push_back(starts_.back() + count);
@@ -96,9 +96,12 @@ Pool::Pool(int threads, const std::vector<int>& cpus, std::vector<Node> nodes)
     throw std::invalid_argument("a pool needs threads on each node, and a CPU for each thread or for none");
   }
   tasks_ = std::vector<std::atomic<int>>(nodes.size());
+  working_ = std::vector<std::atomic<int>>(nodes.size());
+  few_.resize(nodes.size(), threads);
   for (int node = 0; node < this->nodes(); ++node) {
+    few_[node] = std::clamp(few_[node], 1, threads_on(node));
     for (int thread = starts_[node]; thread < starts_[node + 1]; ++thread) {
-      seats_[thread] = {node, cpus.empty() ? nodes[node].second : std::vector{cpus[thread]}};
+      seats_[thread] = {node, cpus.empty() || cpus[thread].empty() ? nodes[node].second : cpus[thread]};
     }
   }
   try {
@@ -116,8 +119,15 @@ Pool::~Pool() { stop(); }
 
 void Pool::stop() {
   stopping_ = true;
+  set_narrow(false);
   announce(round_ + 2);
   for (std::thread& worker : workers_) worker.join();
+}
+
+void Pool::set_narrow(bool narrow) {
+  if (narrow_.load(std::memory_order_relaxed) == narrow) return;
+  narrow_ = narrow;
+  if (!narrow) futex(narrow_, FUTEX_WAKE_PRIVATE, INT_MAX);
 }
 
 void Pool::announce(uint64_t round) {
@@ -142,9 +152,10 @@ void Pool::dispatch(int tasks, const void* body, Call call) {
 // A thread may be any number of rounds late. It reads the body only once it has a task, and a round cannot end before
 // that task does. It helps the threads 1, 2, 4, ... places after it, which evens the load with few looks.
 void Pool::work(int thread, uint64_t round) {
-  const int node = seats_[thread].node, first = starts_[node], count = starts_[node + 1] - first;
+  const int node = seats_[thread].node, first = starts_[node];
+  const int count = working_[node].load(std::memory_order_acquire);
   const int tasks = tasks_[node].load(std::memory_order_acquire);
-  if (round_.load(std::memory_order_relaxed) != round) return;
+  if (round_.load(std::memory_order_relaxed) != round || thread - first >= count) return;
   auto begin = [&](int place) { return part_begin(tasks, std::min(place, count), count); };
   for (int distance = 0; distance < count; distance = std::max(1, 2 * distance)) {
     const int place = (thread - first + distance) % count, own = begin(place), size = begin(place + 1) - own;
@@ -174,7 +185,10 @@ void Pool::serve(int thread) {
   flush_subnormals();
   uint64_t seen = 0, round = 0;
   auto is_new = [&] { return (round = round_) != seen && round % 2 == 0; };
+  const int node = seats_[thread].node;
+  const bool is_spare = thread - starts_[node] >= few_[node];
   for (;; work(thread, seen = round)) {
+    while (is_spare && narrow_) futex(narrow_, FUTEX_WAIT_PRIVATE, 1);
     if (!spin_until(is_new)) {
       ++sleepers_;
       for (uint32_t alarm = alarm_; !is_new(); alarm = alarm_) futex(alarm_, FUTEX_WAIT_PRIVATE, alarm);

@@ -17,15 +17,21 @@ class Pool {
  public:
   using Node = std::pair<int, std::vector<int>>;  // a NUMA node's count of threads, and the CPUs that they may run on
 
-  // `cpus` names a CPU for each thread, or is empty. With no `nodes`, all threads are of one.
-  Pool(int threads, const std::vector<int>& cpus, std::vector<Node> nodes = {});
+  using Cpus = std::vector<std::vector<int>>;  // for each thread, where it may run; none stands for its node's
+
+  // `cpus` may be empty. With no `nodes`, all threads are of one. `few` is empty, or has a count for each node.
+  Pool(int threads, const Cpus& cpus, std::vector<Node> nodes = {}, std::vector<int> few = {});
   ~Pool();
 
   int threads() const { return static_cast<int>(seats_.size()); }
   int nodes() const { return static_cast<int>(tasks_.size()); }
   int threads_on(int node) const { return starts_[node + 1] - starts_[node]; }
+  int working_on(int node) const { return narrow_.load(std::memory_order_relaxed) ? few_[node] : threads_on(node); }
   bool pinned_as_asked() const { return pinned_as_asked_; }
   uint64_t barriers() const { return round_ / 2; }  // how often the threads have been waited for
+
+  // While the pool is narrow, only the first `few` threads of each node work, and the others sleep.
+  void set_narrow(bool narrow);
 
   // Calls body(node, task, thread) for each of a node's count(node) tasks, on that node's threads, and returns when all
   // have ended. If any threw, so does this.
@@ -43,6 +49,7 @@ class Pool {
     for (int node = 0; node < nodes(); ++node) {
       const int own = count(node);
       tasks_[node].store(own, std::memory_order_release);
+      working_[node].store(working_on(node), std::memory_order_release);
       tasks += own;
     }
     dispatch(tasks, &body,
@@ -94,8 +101,9 @@ class Pool {
 
   std::vector<Seat> seats_;
   std::vector<int> starts_;  // the first thread of each node, and then the count of all
+  std::vector<int> few_;
   std::vector<Line> shares_, teams_;
-  std::vector<std::atomic<int>> tasks_;  // of each node, in this round
+  std::vector<std::atomic<int>> tasks_, working_;  // of each node, in this round
   std::vector<std::thread> workers_;
   bool pinned_as_asked_ = true;
   std::mutex failure_lock_;
@@ -107,6 +115,7 @@ class Pool {
   alignas(128) std::atomic<int> unfinished_{0};
   alignas(128) std::atomic<int> sleepers_{0};
   std::atomic<uint32_t> alarm_{0};
+  alignas(128) std::atomic<uint32_t> narrow_{0};
 };
 
 }  // namespace moebox

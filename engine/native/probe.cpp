@@ -1,7 +1,6 @@
 #include "probe.h"
 
 #include <algorithm>
-#include <bit>
 #include <chrono>
 
 #include "formats/kquants.h"
@@ -57,7 +56,7 @@ double decode_bandwidth(Pool& pool, const Kernels& kernels, const u8* memory, si
   std::vector<Own> own(pool.threads());
   const Span spans[kSpans] = {};
   const void* const input = spans;
-  const int rows = std::clamp<int>(std::bit_floor(kernels.reading.task_bytes / kRowBytes), kGroup, kMostRows);
+  const int rows = std::clamp<int>(kernels.reading.task_bytes / kRowBytes / kGroup * kGroup, kGroup, kMostRows);
   const size_t bytes = rows * kRowBytes;
   return bytes * best_rate(pool, 1, static_cast<int>(size / bytes), [&](int task, int thread) {
            const u8* const weights = memory + task * bytes;

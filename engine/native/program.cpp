@@ -2,10 +2,11 @@
 
 namespace moebox {
 
-Program::Program(const Kernels& kernels, int threads, const std::vector<int>& cpus, std::vector<Pool::Node> nodes,
-                 Limits limits, std::span<u8> shared_scratch, std::span<u8> thread_scratch)
+Program::Program(const Kernels& kernels, int threads, const Pool::Cpus& cpus, std::vector<Pool::Node> nodes,
+                 std::vector<int> decode_threads, Limits limits, std::span<u8> shared_scratch,
+                 std::span<u8> thread_scratch)
     : kernels_(kernels),
-      pool_(threads, cpus, std::move(nodes)),
+      pool_(threads, cpus, std::move(nodes), std::move(decode_threads)),
       limits_(std::move(limits)),
       shared_scratch_(shared_scratch),
       thread_scratch_(thread_scratch) {}
@@ -15,6 +16,7 @@ int Program::run(std::vector<Segment> segments, size_t first, size_t end) {
   const auto began = std::chrono::steady_clock::now();
   const Step step = check_step(std::move(segments));
   const Pool::Membership membership(pool_);
+  pool_.set_narrow(step.tokens.size() == 1);  // more tokens have more arithmetic for each byte
   const Context context{kernels_, pool_, step, Scratch(shared_scratch_), thread_scratch_};
   for (size_t index = first; index < end; ++index) ops_[index].run(context);
   busy_ += std::chrono::steady_clock::now() - began;

@@ -17,8 +17,8 @@ struct Limits {
 // It owns no weight, buffer or cache: whoever builds it keeps those alive. One thread uses it at a time.
 class Program {
  public:
-  Program(const Kernels& kernels, int threads, const std::vector<int>& cpus, std::vector<Pool::Node> nodes,
-          Limits limits, std::span<u8> shared_scratch, std::span<u8> thread_scratch);
+  Program(const Kernels& kernels, int threads, const Pool::Cpus& cpus, std::vector<Pool::Node> nodes,
+          std::vector<int> decode_threads, Limits limits, std::span<u8> shared_scratch, std::span<u8> thread_scratch);
 
   void append(Op op) { ops_.push_back(std::move(op)); }
   Pool& pool() { return pool_; }

@@ -9,19 +9,7 @@ from gguf import GGMLQuantizationType
 
 from engine.graph.caches import Cache, Recurrence
 from engine.graph.graph import Graph
-from engine.graph.ops import Embed, Experts, FeedForward, Op, PagedAttention
-
-# Billions of weights a second that one AVX2 core decodes and multiplies by one token, from its own cache.
-# Types that look their values up in a grid are bound by this, and not by memory.
-USUAL_PACE = 24.0
-PACES = {
-    GGMLQuantizationType[name]: pace
-    for name, pace in {
-        "F32": 10.0, "F16": 19.0, "BF16": 16.5, "Q4_0": 27.0, "Q5_0": 17.5, "Q5_1": 15.0, "Q2_K": 27.0, "Q3_K": 20.0,
-        "Q4_K": 28.0, "Q6_K": 22.0, "IQ1_S": 15.5, "IQ1_M": 12.0, "IQ2_XXS": 12.5, "IQ2_XS": 12.0, "IQ2_S": 12.0,
-        "IQ3_XXS": 9.0, "IQ3_S": 9.5, "IQ4_NL": 20.0, "IQ4_XS": 20.0, "TQ1_0": 18.0, "TQ2_0": 36.0, "NVFP4": 17.5,
-    }.items()
-}  # fmt: skip
+from engine.graph.ops import Embed, Experts, FeedForward, Op, PagedAttention, RowWise
 
 
 @dataclass(frozen=True)
@@ -30,7 +18,9 @@ class OpCost:
     tensors: Mapping[str, int]  # the bytes of each that it needs, whole
     read_bytes: int  # for a step that uses all its weights
     weights: int  # how many those are
-    core_seconds: float  # what one AVX2 core takes to decode them
+    types: tuple[tuple[GGMLQuantizationType, int], ...]  # and how many of each type
+    values: int  # the activations that it writes or rounds for each token
+    row_wise: bool  # whether its tasks are tokens, so that one token has one thread
     experts: int  # 0 unless it is the routed experts
     token_share: float  # of its weights, that one token uses
     beside_experts: bool  # a shared expert, which does not wait for the routed ones
@@ -70,6 +60,13 @@ def list_costs(graph: Graph) -> tuple[OpCost, ...]:
     return tuple(costs)
 
 
+def _values(op: Op) -> int:
+    if not isinstance(op, FeedForward | Experts):
+        return op.out.width
+    # Each expert's inner row is gated and then rounded, and its result is added to the output.
+    return op.x.width + (op.active if isinstance(op, Experts) else 1) * (2 * op.down.matrix.shape[-1] + op.out.width)
+
+
 def _cost(op: Op, block: int | None, in_routed_layer: bool) -> OpCost:
     weights = op.weights
     read = [] if isinstance(op, Embed) else weights
@@ -79,7 +76,9 @@ def _cost(op: Op, block: int | None, in_routed_layer: bool) -> OpCost:
         tensors={weight.tensor.name: weight.tensor.nbytes for weight in weights},
         read_bytes=sum(weight.nbytes for weight in read),
         weights=sum(count for _, count in counts),
-        core_seconds=sum(count / PACES.get(kind, USUAL_PACE) for kind, count in counts) / 1e9,
+        types=tuple(counts),
+        values=_values(op),
+        row_wise=isinstance(op, RowWise),
         experts=op.count if isinstance(op, Experts) else 0,
         token_share=op.active / op.count if isinstance(op, Experts) else 1.0,
         beside_experts=in_routed_layer and type(op) is FeedForward,

@@ -2,22 +2,17 @@
 
 from dataclasses import dataclass
 
+from gguf import GGMLQuantizationType
+
 from engine.errors import MoeboxError
-from engine.planner.machine import Machine, Profile
+from engine.planner.bandwidth import LIKELY, Guess, core_read_rate, guessed_rate, node_peak
+from engine.planner.machine import Machine, Node, Profile
+from engine.planner.paces import ISA_PACES, Paces, core_paces, weight_bytes
 from engine.planner.threads import ThreadChoice, choose_threads
 from engine.settings import Isa, Settings
 from engine.units import MIB, parse_size
 
-CORE_READ_RATE = 12e9  # one core has too few loads in flight to draw more, however wide the memory is
-CORE_FLOAT_RATE = 35e9  # of one AVX2 core, in attention
-# Against AVX2: decoding blocks for one token, 8-bit matrix products, and floats.
-ISA_PACES: dict[Isa, tuple[float, float, float]] = {
-    "portable": (0.11, 0.065, 0.3),
-    "neon": (0.6, 0.5, 0.5),
-    "avx2": (1.0, 1.0, 1.0),
-    "avx512": (1.3, 2.0, 1.6),
-    "amx": (1.3, 4.0, 1.6),
-}
+OVERLAP = 3  # a core reads and decodes at once, but not perfectly: two equal times come to 1.26 of either
 
 
 @dataclass(frozen=True)
@@ -35,18 +30,16 @@ class Host:
     threads: ThreadChoice
     nodes: tuple[HostNode, ...]
     arenas: bool  # whether each node can be given its own rows of the weights
-    measured: bool  # whether the bandwidth is, or comes from the profile
-    decoding_cores: float  # what all threads are worth, in AVX2 cores
-    compute_rate: float
-    float_rate: float
+    measured: bool  # whether the bandwidth is, or is a guess
+    cores: float  # what all threads are worth, in cores that work alone
+    paces: Paces  # of such a core
 
 
-def describe_host(machine: Machine, profile: Profile, settings: Settings, promised: int) -> Host:
+def describe_host(machine: Machine, profile: Profile, settings: Settings, promised: int, guess: Guess = LIKELY) -> Host:
     best = profile.isas[0]
     isa = settings.isa or best
     if isa not in profile.isas:
         raise MoeboxError(f"this CPU cannot run the {isa} kernels", f"use --isa {best}")
-    decode_pace, product_pace, float_pace = ISA_PACES[isa]
 
     threads = choose_threads(machine, settings.threads)
     counts = {each.node: each.threads for each in threads.nodes}
@@ -57,15 +50,19 @@ def describe_host(machine: Machine, profile: Profile, settings: Settings, promis
         if index in counts:
             probed = node.cores * threads.best / all_cores  # the probe too ran within the CPU quota
             busy = min(counts[index], max(1.0, probed)) * threads.pace
-            whole = 1e9 * (node.read_gbps or node.cores * profile.core_read_gbps)
-            reach = busy * max(CORE_READ_RATE, whole / probed if threads.best == all_cores else 0)
+            worth = 1.0  # of a core among busy ones, which may share its units and lower its clock
+            if node.int8_gops and machine.core:
+                worth = min(1.0, node.int8_gops / probed / machine.core.int8_gops)
+            whole = _fetch_rate(machine, node, worth * probed) or guessed_rate(machine, profile, node, guess)
+            whole = min(whole, node_peak(machine, profile, overclocked=True))
+            reach = busy * max(core_read_rate(profile), whole / probed if threads.best == all_cores else 0)
+            if node.read_gbps and counts[index] >= int(probed):  # the probe had these very threads
+                reach = whole
             read_rate = min(whole * threads.pace, reach) * profile.read_efficiency
-            if node.int8_gops:  # measured with the best kernels that there are
-                core_gops = node.int8_gops / probed / ISA_PACES[best][1]
-            else:
-                core_gops = profile.core_int8_gops / ISA_PACES[best][1]
-            compute_rate += 1e9 * busy * core_gops * product_pace * profile.compute_efficiency
-            cores += busy
+            # The probe measures with the best kernels that there are.
+            core_gops = (node.int8_gops / probed if node.int8_gops else profile.core_int8_gops) / ISA_PACES[best][1]
+            compute_rate += 1e9 * busy * core_gops * ISA_PACES[isa][1] * profile.compute_efficiency
+            cores += busy * worth
         nodes.append(HostNode(counts.get(index, 0), node.available_mib * MIB, read_rate))
 
     available = sum(node.available for node in nodes) - promised
@@ -80,7 +77,18 @@ def describe_host(machine: Machine, profile: Profile, settings: Settings, promis
         nodes=tuple(nodes),
         arenas=len(counts) > 1,
         measured=all(machine.nodes[index].read_gbps for index in counts if machine.nodes[index].memory_mib),
-        decoding_cores=cores * decode_pace,
-        compute_rate=compute_rate,
-        float_rate=cores * CORE_FLOAT_RATE * float_pace,
+        cores=cores,
+        paces=core_paces(machine, isa, compute_rate / cores),
     )
+
+
+def _fetch_rate(machine: Machine, node: Node, cores: float) -> float | None:
+    """What the kernels would read if they had no arithmetic: the probe's decode, with Q4_K's own time taken out."""
+    if not node.read_gbps:
+        return None
+    if not (node.decode_gbps and machine.core):
+        return 1e9 * node.read_gbps
+    kind = GGMLQuantizationType.Q4_K
+    unpacking = 1 / (cores * core_paces(machine, machine.core.isa, 0).types[kind].decode * weight_bytes(kind))
+    fetching: float = max(0.0, (1e9 * node.decode_gbps) ** -OVERLAP - unpacking**OVERLAP) ** (1 / OVERLAP)
+    return 1 / max(fetching, 1e-9 / max(node.read_gbps, node.decode_gbps))

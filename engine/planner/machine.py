@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
+from engine.modelfile.weight_types import WEIGHT_TYPES
 from engine.settings import Isa
 
 Image = Literal["cpu", "cuda12", "cuda13"]
@@ -30,6 +31,8 @@ PositiveCount = Annotated[int, Field(ge=1, le=MAX_CPUS)]
 Mebibytes = Annotated[int, Field(ge=0, le=1 << 32)]
 Rate = Annotated[float, Field(ge=0.001, le=1e9)]
 CpuList = Annotated[str, _shaped(r"(\d{1,4}(-\d{1,4})?(, ?\d{1,4}(-\d{1,4})?)*)?", '"0-15,32-47"')]
+Transfers = Annotated[int, Field(ge=400, le=20000)]  # in MT/s: 4800 for DDR5-4800
+TypeName = Annotated[str, _shaped("|".join(kind.name for kind in WEIGHT_TYPES), "Q4_K")]
 Capability = Annotated[str, _shaped(r"\d{1,2}\.\d", "8.9")]
 Version = Annotated[str, _shaped(r"\d{1,4}(\.\d{1,4}){0,3}", "580.95.05")]
 
@@ -55,6 +58,47 @@ class Node:
     int8_gops: Rate | None = None  # what they compute, in 8-bit operations; a multiply-add is two
     core_cpus: CpuList | None = None  # one logical CPU of each core; where absent, the first `cores` of `cpus`
     slow_cpus: CpuList | None = None  # those of `cpus` that are efficiency cores, where the cores are unequal
+    l3_cpus: tuple[CpuList, ...] | None = None  # `cpus`, in the groups that share an L3 cache, where there are several
+    decode_gbps: Rate | None = None  # what the Q4_K kernel reads with one token, on the same cores as `read_gbps`
+    decode_threads: PositiveCount | None = None  # so few read as much, where that is fewer than the cores
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Of all the sockets together."""
+
+    channels: PositiveCount | None = None  # those that hold a module, of 64 bits each
+    speed_mts: Transfers | None = None
+    modules: PositiveCount | None = None  # there are no more channels in use than this
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How decode reads weights, as in the kernels' struct of this name. It never changes a result."""
+
+    strips: Annotated[int, Field(ge=1, le=4)] = 4
+    prefetch_bytes: Annotated[int, Field(ge=0, le=1 << 20)] = 4096
+    to_l2: bool = False
+    task_bytes: Annotated[int, Field(ge=1 << 10, le=1 << 24)] = 256 << 10
+
+
+@dataclass(frozen=True)
+class TypeRates:
+    type: TypeName
+    decode_gbps: Rate  # of weights, with one token
+    unpack_gbps: Rate  # of weights, into the tiles that many tokens share
+    gops: Rate  # on those tiles
+
+
+@dataclass(frozen=True)
+class CoreRates:
+    """What one core does alone, from its cache."""
+
+    isa: Isa
+    int8_gops: Rate  # as a node's, which so tells what all its cores are worth
+    attention_gflops: Rate
+    activations_gbps: Rate  # written by norms and sums
+    types: tuple[TypeRates, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -89,6 +133,23 @@ class Machine:
     driver: Version | None = None
     gpus: tuple[Gpu, ...] = ()
     notes: tuple[Sentence, ...] = ()  # what could not be seen, measured or listed, and why
+    memory: Memory | None = None
+    reading: Reading | None = None
+    core: CoreRates | None = None
+
+
+@dataclass(frozen=True)
+class Platform:
+    """The memory that one socket of a family of CPUs takes. profiles/platforms.yaml explains the fields."""
+
+    name: Name
+    model: str
+    channels: PositiveCount
+    speed_mts: Transfers
+    overclocked_mts: Transfers | None = None
+    core_gbps: Rate | None = None
+    link_gbps: Rate | None = None
+    wide_links_up_to: Count = 0
 
 
 @dataclass(frozen=True)
@@ -112,10 +173,12 @@ class Profile:
     reasons: tuple[str, ...] = ()
     image: Image = "cpu"
     read_efficiency: float = 0.8  # the share of a node's `read_gbps` that decode reaches
-    compute_efficiency: float = 0.5  # the share of a node's `int8_gops` that prefill reaches
-    core_read_gbps: float = 4.0  # assumed of each core, where a node has no `read_gbps`
+    compute_efficiency: float = 0.5  # the share of a node's `int8_gops` that prefill reaches, with no `core` rates
+    core_read_gbps: float = 4.0  # assumed of each core, where neither `read_gbps` nor the memory's peak is known
     core_int8_gops: float = 10.0  # assumed of each core, where a node has no `int8_gops`
     gpus: tuple[GpuProfile, ...] = ()  # in the Machine's order; `reasons` explains a card that is absent
+    platform: Platform | None = None
+    own_core_read: bool = False  # whether the user set `core_read_gbps`, which then comes before a guess from the peak
 
 
 def parse_cpu_list(text: str) -> list[int]:

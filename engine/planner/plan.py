@@ -13,7 +13,7 @@ from engine.errors import MoeboxError
 from engine.graph.caches import CacheGroup
 from engine.graph.graph import Graph
 from engine.layout.sizing import Sizing
-from engine.planner.machine import Image
+from engine.planner.machine import Image, Reading
 from engine.settings import CacheType, Isa
 from engine.units import MIB
 
@@ -45,6 +45,8 @@ class NodeThreads(Frozen):
     threads: int
     cpus: tuple[int, ...]  # the CPU that each thread is pinned to; empty where the kernel places them
     allowed_cpus: tuple[int, ...] = ()  # all of the node's
+    l3_cpus: tuple[tuple[int, ...], ...] = ()  # the CPUs that each thread is kept to, where they are spread unpinned
+    decode_threads: int | None = None  # only the first so many work on a step of one token
 
 
 class GpuShare(Frozen):
@@ -87,6 +89,8 @@ class Plan(Frozen):
     gpus: tuple[GpuShare, ...]  # those in use
     decode_tps: float  # predicted, for one request with a short context; 0 if it does not fit
     prefill_tps: float  # predicted, for a prompt that fills one step; 0 if it does not fit
+    decode_tps_range: tuple[float, float] | None = None  # where the bandwidth of RAM is a guess
+    reading: Reading = Reading()
     gpu_estimated: bool = False  # whether those rest on a card whose speed has not been measured on this machine
     reasons: tuple[str, ...]
     warnings: tuple[str, ...] = ()
@@ -110,6 +114,12 @@ class Plan(Frozen):
     @property
     def cpus(self) -> list[int]:
         return [cpu for node in self.nodes for cpu in node.cpus]
+
+    @property
+    def thread_cpus(self) -> list[tuple[int, ...]]:
+        """Where each thread may run. No CPUs stands for anywhere."""
+        places = ([(cpu,) for cpu in node.cpus] or node.l3_cpus or [()] * node.threads for node in self.nodes)
+        return [cpus for each in places for cpus in each]
 
     @property
     def sizing(self) -> Sizing:

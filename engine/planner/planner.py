@@ -2,28 +2,29 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from engine.errors import MoeboxError
 from engine.graph.graph import Graph
 from engine.layout.constants import PAGE_TOKENS
+from engine.planner.bandwidth import HIGH, LOW
 from engine.planner.cards import Card, choose_cards
 from engine.planner.costs import list_costs
 from engine.planner.footprint import Footprint
 from engine.planner.host import describe_host
 from engine.planner.layout import Layout, list_allocations, share_of
-from engine.planner.machine import Machine, Profile
+from engine.planner.machine import Machine, Profile, Reading
 from engine.planner.numa import spread
 from engine.planner.overrides import costly_settings
 from engine.planner.placement import follow_rules
-from engine.planner.plan import HOST, GpuShare, Plan
+from engine.planner.plan import HOST, GpuShare, NodeThreads, Plan
 from engine.planner.problem import Problem
 from engine.planner.reasons import explain_choices, explain_speed
 from engine.planner.refusal import refuse, usual_quants
 from engine.planner.rules import placements, rule_warnings
 from engine.planner.search import break_even_tokens, solve
 from engine.planner.sizing import LEAST_CONTEXT, wanted_sizing
-from engine.planner.speed import Rate, decode_rate, draft_cost, prefill_rate
+from engine.planner.speed import SHORT_DEPTH, Rate, decode_rate, draft_cost, prefill_rate
 from engine.settings import Settings
 from engine.units import MIB, format_bytes, format_rate
 
@@ -37,6 +38,7 @@ class Promised:
 
 
 NOTHING = Promised()
+NEARLY_AS_FAST = 0.97
 
 
 def plan_model(
@@ -83,13 +85,19 @@ def plan_model(
         warnings.append(
             f"--cache-tokens {settings.cache_tokens} also limits each request, prompt and reply together, to that many"
         )
-    plan = _plan(graph, profile, problem, layout)
+    plan = _plan(graph, machine, profile, problem, layout)
     if layout.shortfalls:
         quants = quants or usual_quants(sum(math.prod(tensor.shape) for tensor in graph.tensors))
         refusal = refuse(problem, layout, pose, quants, sum(tensor.nbytes for tensor in graph.tensors))
         return plan.model_copy(update={"reasons": tuple(reasons), "warnings": tuple(warnings), "refusal": refusal})
 
-    reasons += explain_speed(machine, problem, layout)
+    if not problem.host.measured:
+        hosts = (describe_host(machine, profile, settings, promised.host, guess) for guess in (LOW, HIGH))
+        low, high = (_as_told(decode_rate(replace(problem, host=host), layout)) for host in hosts)
+        plan = plan.model_copy(update={"decode_tps_range": (low, high) if low < high else None})
+    if (few := sum(node.decode_threads or node.threads for node in plan.nodes)) < plan.threads:
+        reasons.append(f"A step of one token uses {few} threads, since the probe read no faster with more.")
+    reasons += explain_speed(machine, profile, problem, layout)
     warnings += costly_settings(problem, layout, pose)
     if settings.gpus and problem.gpus.cards and not layout.cards:
         warnings.append("the cards that --gpus names cannot help with this model, so it runs on the CPU")
@@ -105,7 +113,7 @@ def _require_ruled_devices(problem: Problem) -> None:
         )
 
 
-def _plan(graph: Graph, profile: Profile, problem: Problem, layout: Layout) -> Plan:
+def _plan(graph: Graph, machine: Machine, profile: Profile, problem: Problem, layout: Layout) -> Plan:
     sizing, host = layout.sizing, problem.host
     cards = sorted(layout.cards, key=lambda card: card.index)
     decode, prefill = (
@@ -115,7 +123,8 @@ def _plan(graph: Graph, profile: Profile, problem: Problem, layout: Layout) -> P
         profile=profile.name,
         image=profile.image if cards else "cpu",
         isa=host.isa,
-        nodes=host.threads.nodes,
+        nodes=_node_threads(problem, layout),
+        reading=machine.reading or Reading(),
         context=sizing.context,
         cache_tokens=sizing.cache_tokens,
         cache_type=sizing.cache_type,
@@ -139,6 +148,22 @@ def _plan(graph: Graph, profile: Profile, problem: Problem, layout: Layout) -> P
         gpu_estimated=any(card.gpu.benchmark_ratio is None for card in cards),
         reasons=(),
     )
+
+
+def _node_threads(problem: Problem, layout: Layout) -> tuple[NodeThreads, ...]:
+    """Fewer threads decode only if they also keep up with this model's arithmetic, at any length of context."""
+    host, nodes = problem.host, problem.host.threads.nodes
+    share = sum(node.decode_threads or node.threads for node in nodes) / host.threads.count
+    narrow = replace(problem, host=replace(host, cores=share * host.cores))
+
+    def keeps_up(depth: int) -> bool:
+        few, every = (decode_rate(each, layout, depth).tokens_a_second for each in (narrow, problem))
+        return few >= NEARLY_AS_FAST * every
+
+    in_memory = not layout.shortfalls and layout.residence != "disk"
+    if share < 1 and in_memory and keeps_up(SHORT_DEPTH) and keeps_up(layout.sizing.context):
+        return nodes
+    return tuple(node.model_copy(update={"decode_threads": None}) for node in nodes)
 
 
 def _as_told(rate: Rate) -> float:

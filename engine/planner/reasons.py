@@ -6,9 +6,10 @@ from itertools import groupby
 
 from engine.graph.graph import Graph
 from engine.layout.sizing import Sizing
+from engine.planner.bandwidth import peak_rate
 from engine.planner.cards import Card
 from engine.planner.layout import Layout
-from engine.planner.machine import Machine
+from engine.planner.machine import Machine, Profile
 from engine.planner.numa import read_rate, spread
 from engine.planner.plan import HOST
 from engine.planner.problem import Problem
@@ -41,7 +42,7 @@ def explain_choices(graph: Graph, machine: Machine, problem: Problem, layout: La
         yield f"RAM: the cgroup allows {format_bytes(machine.limits.memory_mib * MIB)}."
 
 
-def explain_speed(machine: Machine, problem: Problem, layout: Layout) -> Iterator[str]:
+def explain_speed(machine: Machine, profile: Profile, problem: Problem, layout: Layout) -> Iterator[str]:
     depth, prompt = min(LONG_DEPTH, layout.sizing.context), min(layout.sizing.chunk_size, layout.sizing.context)
     short, long = decode_rate(problem, layout), decode_rate(problem, layout, depth)
     yield (
@@ -53,6 +54,11 @@ def explain_speed(machine: Machine, problem: Problem, layout: Layout) -> Iterato
 
     rate = read_rate(problem.host, layout.host_weights, layout.residence)
     source = "by the machine's own figures" if problem.host.measured else "a guess, as the probe has not run"
+    if peak := peak_rate(machine, profile, overclocked=problem.host.measured):
+        if not problem.host.measured:
+            source += f"; the memory peaks at {peak / 1e9:.0f}"
+        elif 1e9 * sum(node.read_gbps or 0 for node in machine.nodes) > peak:
+            source = f"less than `read_gbps` says, since the memory peaks at {peak / 1e9:.0f}"
     assumed = ["nothing else runs", f"the threads read {rate / 1e9:.0f} GB/s ({source})"]
     if problem.host.measured and not any(node.int8_gops for node in machine.nodes):
         assumed.append("they multiply as fast as the profile guesses")

@@ -8,6 +8,7 @@ from engine.graph.caches import Recurrence
 from engine.layout.sizing import cache_bytes
 from engine.planner.cards import Card
 from engine.planner.costs import OpCost
+from engine.planner.host import OVERLAP
 from engine.planner.layout import Layout
 from engine.planner.numa import read_rate
 from engine.planner.plan import HOST
@@ -22,7 +23,8 @@ CARD_FLOAT_SHARE = 0.25  # of its matrix rate, that a card reaches in attention
 REFILL_COST = 1.1  # the expert cache is filled from the memory that the CPU is reading
 RING_PASSES = 3  # a streamed expert is read, written to pinned memory, and read again
 DISK_RATE = 2e9
-OVERLAP = 3  # a core reads and decodes at once, but not perfectly: two equal times come to 1.26 of either
+DOT_TOKENS, TILE_TOKENS = 8, 192  # the most that the CPU's kernels take in one pass over a matrix, by rows and by tiles
+TASK_ROWS = 8  # of a row-wise op
 
 MEMORY, UNPACKING, ARITHMETIC = "RAM bandwidth", "the CPU's decoding of weights", "the CPU's arithmetic"
 VRAM, CARD_ARITHMETIC, LINK = "VRAM bandwidth", "the GPU's arithmetic", "sending experts over PCIe"
@@ -114,16 +116,30 @@ class _Step:
     def _on_host(self, cost: OpCost, part: float) -> tuple[float, str]:
         touched = part * self._touched(cost)
         nbytes = touched * cost.read_bytes
-        fetching, unpacking = nbytes / self._read_rate, touched * cost.core_seconds / self._host.decoding_cores
-        # A few tokens are multiplied as the weights are decoded. More need tiles, which are multiplied afterwards.
-        products = part * self._product_ops(cost) / self._host.compute_rate if self._rows(cost) > 1 else 0.0
-        if self._decodes:
-            unpacking, products = unpacking + products, 0.0
-        overlapped = (fetching**OVERLAP + unpacking**OVERLAP) ** (1 / OVERLAP)
-        reading = max((overlapped, MEMORY if fetching >= unpacking else UNPACKING), self._on_disk(cost, nbytes))
+        fetching, (unpacking, products) = nbytes / self._read_rate, self._weight_seconds(cost, touched)
+        overlapped = (fetching**OVERLAP + (unpacking + products) ** OVERLAP) ** (1 / OVERLAP)
+        cause = max((fetching, MEMORY), (unpacking, UNPACKING), (products, ARITHMETIC))[1]
+        reading = max((overlapped, cause), self._on_disk(cost, nbytes))
+        cores, paces, rows = self._host.cores, self._host.paces, self._rows(cost)
         cached_bytes, attention_ops = self._attention(cost)
-        attending = max((cached_bytes / self._read_rate, MEMORY), (attention_ops / self._host.float_rate, ARITHMETIC))
-        return reading[0] + attending[0] + products, max(reading, attending, (products, ARITHMETIC))[1]
+        attending = max((cached_bytes / self._read_rate, MEMORY), (attention_ops / paces.attention / cores, ARITHMETIC))
+        working = min(cores, math.ceil(rows / TASK_ROWS)) if cost.row_wise else cores
+        activations = part * rows * cost.values / paces.values / working
+        return reading[0] + attending[0] + activations, max(reading, attending, (activations, ARITHMETIC))[1]
+
+    def _weight_seconds(self, cost: OpCost, touched: float) -> tuple[float, float]:
+        """A few tokens are multiplied as the weights are decoded. More need tiles, which are multiplied afterwards."""
+        tokens = self._rows(cost) * cost.token_share / self._touched(cost)  # of each matrix that is read
+        unpacking = products = 0.0
+        for kind, count in () if cost.row_wise else cost.types:
+            pace, weights = self._host.paces.types[kind], touched * count / self._host.cores
+            if tokens <= DOT_TOKENS:
+                unpacking += weights / pace.decode
+                products += 2 * (tokens - 1) * weights / pace.multiply
+            else:
+                unpacking += math.ceil(tokens / TILE_TOKENS) * weights / pace.unpack
+                products += 2 * tokens * weights / pace.multiply
+        return unpacking, products
 
     def _on_card(self, cost: OpCost, card: Card, part: float) -> tuple[float, str]:
         cached_bytes, attention_ops = self._attention(cost)

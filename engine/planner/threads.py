@@ -1,5 +1,6 @@
 """Chooses how many threads run the CPU kernels, and where."""
 
+import itertools
 from dataclasses import dataclass
 
 from engine.planner.machine import Machine, Node, parse_cpu_list
@@ -46,13 +47,38 @@ def choose_threads(machine: Machine, wanted: int | None) -> ThreadChoice:
         share = threads * (cores_before + node.cores) // cores - threads * cores_before // cores
         cores_before += node.cores
         if share:
-            cpus, allowed = _core_cpus(node) if pinned else (), tuple(parse_cpu_list(node.cpus))
-            nodes.append(NodeThreads(node=index, threads=share, cpus=cpus, allowed_cpus=allowed))
+            nodes.append(_seat(index, node, share, pinned=pinned))
     reason = f"Threads: {threads}, {'as set' if wanted else why}."
     if any(node.slow_cpus for node in machine.nodes):
         reason += " Some cores are slow, so the others take over their work."
     return ThreadChoice(tuple(nodes), best, pace, reason, tuple(warnings))
 
 
-def _core_cpus(node: Node) -> tuple[int, ...]:
-    return tuple(parse_cpu_list(node.core_cpus or node.cpus)[: node.cores])
+def spread_cores(node: Node) -> list[int]:
+    """A CPU of each core, from each L3 group in turn and the slow ones last. So the first few read the most."""
+    cores, slow = parse_cpu_list(node.core_cpus or node.cpus)[: node.cores], set(parse_cpu_list(node.slow_cpus or ""))
+    groups = (sorted(set(cores).intersection(group)) for group in _l3_groups(node))
+    dealt = (cpu for turn in itertools.zip_longest(*groups) for cpu in turn if cpu is not None)
+    return sorted(dealt, key=slow.__contains__)
+
+
+def _l3_groups(node: Node) -> list[tuple[int, ...]]:
+    return [tuple(parse_cpu_list(group)) for group in node.l3_cpus or (node.cpus,)]
+
+
+def _seat(index: int, node: Node, threads: int, *, pinned: bool) -> NodeThreads:
+    cores, groups = spread_cores(node), _l3_groups(node)
+    seated = NodeThreads(node=index, threads=threads, cpus=(), allowed_cpus=tuple(parse_cpu_list(node.cpus)))
+    if pinned:
+        # Neighbours in the pool help each other, so they should share a cache. Those that decode come first.
+        few, group_of = node.decode_threads or threads, {cpu: at for at, group in enumerate(groups) for cpu in group}
+        cpus = (cpu for part in (cores[:few], cores[few:]) for cpu in sorted(part, key=group_of.__getitem__))
+        return seated.model_copy(update={"cpus": tuple(cpus), "decode_threads": few if few < threads else None})
+    if len(groups) == 1 or threads > node.cores or node.slow_cpus:
+        return seated
+    # The kernel still chooses within a group, or within several where there are more groups than threads.
+    if threads < len(groups):
+        places = [tuple(itertools.chain(*groups[thread::threads])) for thread in range(threads)]
+    else:
+        places = [group for group in groups for cpu in cores[:threads] if cpu in group]
+    return seated.model_copy(update={"l3_cpus": tuple(places)})

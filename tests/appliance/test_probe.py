@@ -7,8 +7,9 @@ from dataclasses import replace
 
 import pytest
 
-from appliance.hardware import probe
+from appliance.hardware import probe, probe_child
 from appliance.hardware.load import LoadMeter
+from appliance.hardware.machine_file import machine_to_yaml, read_machine
 from appliance.home import Home
 from engine.errors import MoeboxError
 from engine.planner.machine import Cpu, Limits, Machine, Node
@@ -56,6 +57,29 @@ def test_a_damaged_result_is_measured_again(runs, home):
     (file,) = home.probes.iterdir()
     file.write_text('{"nodes": [{"read_gbps": 0')
     assert (probe.measured(MACHINE, home), len(runs)) == (machine, 2)
+
+
+def test_a_result_of_an_earlier_format_is_measured_again(runs, home):
+    machine = probe.measured(MACHINE, home)
+    (file,) = home.probes.iterdir()
+    file.write_text('{"nodes": [{"read_gbps": 4.5, "int8_gops": 170.2}, null], "others_cpus": 0}')
+    assert (probe.measured(MACHINE, home), len(runs)) == (machine, 2)
+
+
+def test_all_that_is_measured_survives_a_machine_file(runs, home, tmp_path):
+    machine = probe.measured(MACHINE, home)
+    assert machine.reading and {"Q4_K", "MXFP4", "F32"} <= {each.type for each in machine.core.types}
+    (tmp_path / "machine.yaml").write_text(machine_to_yaml(machine))
+    assert read_machine(tmp_path / "machine.yaml") == machine
+
+
+def test_the_default_stays_unless_another_is_clearly_faster_round_by_round():
+    usual = {"usual": [10, 20, 40], "close": [10.2, 20.4, 40.8], "lucky": [30, 19, 39]}
+    assert probe_child.clear_winner(usual) == "usual"
+    assert probe_child.clear_winner(usual | {"fast": [11, 22, 44], "faster": [12, 24, 30]}) == "faster"
+    assert probe_child.clear_winner({"usual": [10], "once": [20]}) == "usual"
+    assert probe_child.fewest_as_fast({1.0: [100] * 3, 0.5: [90] * 3, 0.75: [100] * 3}) == 0.75
+    assert probe_child.fewest_as_fast({1.0: [100] * 3, 0.5: [90] * 3, 0.75: [96] * 3}) == 1
 
 
 def test_it_does_not_run_beside_other_work_and_the_old_result_stays(runs, home, tmp_path, monkeypatch):

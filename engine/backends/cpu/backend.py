@@ -1,6 +1,7 @@
 """Loads a model as its plan says, and runs each step as one native call."""
 
 from collections.abc import Sequence
+from dataclasses import astuple
 
 from engine.backends.cpu import _native
 from engine.backends.cpu.lowering import Stage, fuse, lower
@@ -83,8 +84,12 @@ def assemble(
     recurrent = [group == RECURRENT for group in graph.groups]
     limits = _native.Limits(plan.chunk_size, plan.max_outputs, graph.vocab_size, plan.cache_pages, recurrent)
     nodes = [(node.threads, node.allowed_cpus) for node in plan.nodes if plan.residence == "arenas"]
+    few = [node.decode_threads or node.threads for node in plan.nodes]
+    kernels.reading = astuple(plan.reading)
     try:
-        program = _native.Program(kernels, plan.threads, plan.cpus, limits, shared, own, nodes)
+        program = _native.Program(
+            kernels, plan.threads, plan.thread_cpus, limits, shared, own, nodes, few if nodes else [sum(few)]
+        )
     except RuntimeError as error:
         raise MoeboxError(f"cannot start {plan.threads} threads ({error})", "lower --threads") from error
     for stage in stages:

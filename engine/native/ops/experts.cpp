@@ -15,8 +15,6 @@ struct Experts {
   std::optional<Buffer> routing;
 };
 
-constexpr int kLeastRows = 16;
-
 // The pairs of a token and one of its experts, sorted by expert. A negative expert is one that a GPU computes.
 struct Pairs {
   int count;
@@ -57,7 +55,7 @@ Pairs sort_by_expert(const Experts& op, Context& c) {
 
 // Fills `hidden` with a row for each pair, already in the form that the down projection takes.
 void project_up(const Experts& op, const Context& c, const Pairs& pairs, const Inputs& inputs, const Inputs& hidden) {
-  const int step = task_rows(c, pairs.most_tokens, op.gate.row_bytes, pairs.batches.size() * op.gate.rows);
+  const int step = task_rows(c, pairs.most_tokens, op.gate, kGroup, pairs.batches.size());
   auto chunks_on = [&](int node) { return Chunks{op.gate.parts[node], step}; };
   auto tasks_on = [&](int node) { return static_cast<int>(pairs.batches.size()) * chunks_on(node).count(); };
   c.pool.run_by_node(tasks_on, [&](int node, int task, int thread) {
@@ -82,7 +80,7 @@ void project_up(const Experts& op, const Context& c, const Pairs& pairs, const I
 // A task owns some columns of the output and adds every expert's part to them, so the order of the sums is fixed.
 void project_down(const Experts& op, const Context& c, const Pairs& pairs, const Inputs& hidden) {
   const int tokens = c.step.rows(op.x);
-  const int step = task_rows(c, pairs.most_tokens, op.down.row_bytes, op.down.rows, kLeastRows);
+  const int step = task_rows(c, pairs.most_tokens, op.down, kLeastRows, 1);
   auto chunks_on = [&](int node) { return Chunks{op.down.parts[node], step}; };
   auto tasks_on = [&](int node) { return chunks_on(node).count(); };
   c.pool.run_by_node(tasks_on, [&](int node, int task, int thread) {

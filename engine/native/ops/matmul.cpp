@@ -24,16 +24,16 @@ void run(const Matmuls& op, Context c) {
   const Inputs inputs = prepare(c, op.x, as_spans);
   Batch* const batches = c.shared.take<Batch>(divide_up(tokens, kProductTokens));
   const int batch_count = static_cast<int>(cut_batches(0, 0, tokens, batches) - batches);
-  int all_rows = 0;
-  for (const Projection& each : op.projections) all_rows += batch_count * each.weight.rows;
-  const int step = task_rows(c, tokens, op.projections[0].weight.row_bytes, all_rows);
-
-  auto chunks_of = [&](const Projection& each, int node) { return Chunks{each.weight.parts[node], step}; };
-  auto chunks_on = [&](int node) {
+  auto count_chunks = [&](int node, int rows) {
     int count = 0;
-    for (const Projection& each : op.projections) count += chunks_of(each, node).count();
+    for (const Projection& each : op.projections) count += Chunks{each.weight.parts[node], rows}.count();
     return count;
   };
+  const int step = task_rows(c.kernels.reading, c.pool.working_on(0), tokens, op.projections[0].weight.row_bytes,
+                             kLeastRows, [&](int rows) { return batch_count * count_chunks(0, rows); });
+
+  auto chunks_of = [&](const Projection& each, int node) { return Chunks{each.weight.parts[node], step}; };
+  auto chunks_on = [&](int node) { return count_chunks(node, step); };
   auto multiply = [&](int node, int task, int thread) {
     const Batch& batch = batches[task / chunks_on(node)];
     const Projection* target = op.projections.data();

@@ -2,9 +2,8 @@
 #pragma once
 
 #include <functional>
-#include <utility>
 
-#include "ops/context.h"
+#include "ops/tasks.h"
 
 namespace moebox {
 
@@ -65,28 +64,6 @@ inline Batch* cut_batches(int matrix, int first, int count, Batch* out) {
   }
   return out;
 }
-
-// How many of `rows` make a task. With many tokens, kProductRows reuse their inputs from the cache. With few, memory is
-// read faster in long runs. Either way each thread has several tasks, so that they end together.
-inline int task_rows(const Context& c, int tokens, size_t row_bytes, int rows, int least = kGroup) {
-  constexpr int kLongRows = 512, kTasksForEachThread = 4;
-  static_assert(kFewTokens * kLongRows <= kProductTokens * kProductRows);
-  const bool few = tokens <= kFewTokens;
-  int step = few ? kLongRows : kProductRows;
-  while (few && step > kGroup && std::cmp_greater(step * row_bytes, c.kernels.reading.task_bytes)) step /= 2;
-  while (step > least && divide_up(rows, step) < kTasksForEachThread * c.pool.threads()) step /= 2;
-  return step;
-}
-
-// A node's rows of a matrix, cut into tasks.
-struct Chunks {
-  const Part& part;
-  int step;
-
-  int count() const { return divide_up(part.size(), step); }
-  int row(int chunk) const { return part.begin + chunk * step; }
-  int rows(int chunk) const { return std::min(step, part.end - row(chunk)); }
-};
 
 // One thread's place for products.
 class Multiplier {
