@@ -28,7 +28,7 @@ Timer = Callable[[], float]  # runs something once, and returns its seconds
 
 def measure_core(isa: Isa) -> CoreRates:
     bench = _Bench(isa)
-    timers = [bench.attention(), bench.row_wise(), lambda: 1 / _native.int8_throughput(isa, 1, [])]
+    timers: list[Timer] = [bench.attention(), bench.row_wise(), lambda: 1 / _native.int8_throughput(isa, 1, [])]
     for kind in WEIGHT_TYPES:
         timers += [bench.product(kind, _cached_rows(kind), 1, REPEATS)]
         timers += [bench.product(kind, ROWS, tokens, 1) for tokens in (SOME_TOKENS, MANY_TOKENS)]

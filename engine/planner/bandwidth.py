@@ -26,7 +26,8 @@ def peak_rate(machine: Machine, profile: Profile, *, overclocked: bool = False) 
     memory, platform = machine.memory or Memory(), profile.platform
     channels, speed = memory.channels, memory.speed_mts
     if not channels:
-        channels = min(filter(None, (memory.modules, platform and platform.channels * machine.cpu.sockets)), default=0)
+        most = platform.channels * machine.cpu.sockets if platform else None
+        channels = min(filter(None, (memory.modules, most)), default=0)
     if platform and not speed:
         speed = (overclocked and platform.overclocked_mts) or platform.speed_mts
     return channels * speed * 1e6 * TRANSFER_BYTES if channels and speed else None

@@ -118,8 +118,10 @@ class Plan(Frozen):
     @property
     def thread_cpus(self) -> list[tuple[int, ...]]:
         """Where each thread may run. No CPUs stands for anywhere."""
-        places = ([(cpu,) for cpu in node.cpus] or node.l3_cpus or [()] * node.threads for node in self.nodes)
-        return [cpus for each in places for cpus in each]
+        places: list[tuple[int, ...]] = []
+        for node in self.nodes:
+            places += list(zip(node.cpus)) or node.l3_cpus or [() for _ in range(node.threads)]
+        return places
 
     @property
     def sizing(self) -> Sizing:

@@ -49,7 +49,7 @@ def test_an_experts_tasks_are_even_and_their_runs_long(server, model):
         busiest = math.ceil(batches * math.ceil(rows / step) / threads) * step
         assert step % unit == 0 and step * row_bytes <= 256 << 10
         assert busiest <= 1.07 * unit * math.ceil(batches * rows / unit / threads)
-        assert step * row_bytes >= min(16 << 10, busiest * row_bytes / 3)
+        assert step * row_bytes >= min(32 << 10, busiest * row_bytes / 3)
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3"])

@@ -17,7 +17,7 @@ template <class Tasks>
 int task_rows(const Reading& reading, int threads, int tokens, size_t row_bytes, int unit, const Tasks& tasks) {
   constexpr int kLongRows = 512;
   constexpr double kStartBytes = 4096, kStartRows = 4;  // what it costs to begin a run, with few tokens and with many
-  constexpr double kLateShare = 0.25;                   // of a task, by which the last thread usually ends late
+  constexpr double kLateShare = 0.125;                  // of a task, by which the last thread usually ends late
   static_assert(kFewTokens * kLongRows <= kProductTokens * kProductRows);
   const bool few = tokens <= kFewTokens;
   const int most = few ? std::clamp<int>(reading.task_bytes / row_bytes, unit, kLongRows) : kProductRows;
