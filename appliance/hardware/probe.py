@@ -28,14 +28,14 @@ AGAIN = "run `moebox hardware --measure` while the machine is idle"
 class NodeRates(BaseModel):
     read_gbps: Rate
     int8_gops: Rate
-    decode_gbps: Rate
-    decode_threads: PositiveCount | None
+    decode_gbps: Rate | None = None
+    decode_threads: PositiveCount | None = None
 
 
 class ProbeResult(BaseModel):
     nodes: tuple[NodeRates | None, ...]  # None for a node that gets no threads
-    reading: Reading
-    core: CoreRates
+    reading: Reading | None = None
+    core: CoreRates | None = None  # a result without it is of an earlier format, and is measured again
     others_cpus: float  # what other processes kept busy meanwhile
 
 
@@ -122,11 +122,9 @@ def _file(machine: Machine, home: Home) -> Path:
 
 
 def _kept(machine: Machine, home: Home) -> ProbeResult | None:
-    with contextlib.suppress(
-        OSError, ValidationError
-    ):  # a damaged result, or one of an earlier format, is measured again
+    with contextlib.suppress(OSError, ValidationError):  # a damaged result is measured again
         result = ProbeResult.model_validate_json(_file(machine, home).read_bytes())
-        if len(result.nodes) == len(machine.nodes):
+        if result.core and len(result.nodes) == len(machine.nodes):
             return result
     return None
 
