@@ -22,12 +22,15 @@ from engine.planner.threads import choose_threads, spread_cores
 from engine.settings import Isa
 
 ISA = cast(Isa, _native.available_isas()[0])
-OTHER_READINGS = (
+READINGS = (
+    Reading(*_native.Kernels(ISA).reading),  # the kernels' own, which another must clearly beat
+    Reading(4, 4096, False, 256 << 10),
+    Reading(4, 8192, False, 512 << 10),
     Reading(4, 8192, True, 512 << 10),
     Reading(2, 4096, False, 256 << 10),
-    Reading(2, 8192, True, 512 << 10),
     Reading(1, 4096, False, 256 << 10),
-    Reading(1, 8192, True, 512 << 10),
+    Reading(1, 8192, False, 256 << 10),
+    Reading(1, 16384, True, 512 << 10),
 )
 THREAD_SHARES = (0.5, 0.75)  # that decode may do with
 MANY_THREADS = 16  # on a node; with fewer, barriers cost too little to leave any out
@@ -73,7 +76,7 @@ def run_probe(machine: Machine) -> ProbeResult:
             return list(pool.map(lambda team: team.decode(reading, share), teams))
 
         reads, products = list(pool.map(_Team.read, teams)), list(pool.map(_Team.multiply, teams))
-        reading = clear_winner(_in_turns((Reading(), *OTHER_READINGS), lambda each: sum(decode(each))))
+        reading = clear_winner(_in_turns(list(dict.fromkeys(READINGS)), lambda each: sum(decode(each))))
         share = 1.0
         if min(shares.values()) >= MANY_THREADS:
             share = fewest_as_fast(_in_turns((1.0, *THREAD_SHARES), lambda each: sum(decode(reading, each))))

@@ -25,19 +25,19 @@ def scratch_bytes(graph: Graph, max_tokens: int, max_outputs: int, threads: int)
 
 @SCRATCH.register
 def _row_wise(op: ops.RowWise | ops.Convolution, rows: int, threads: int) -> Scratch:
-    return Scratch(0, _two_rows(op))
+    return Scratch(0, _dot_inputs(op))
 
 
 @SCRATCH.register
 def _matmul(op: ops.Matmul, rows: int, threads: int) -> Scratch:
-    return Scratch(rows * (_quantised_row(op.x.width) + 16), _two_rows(op))
+    return Scratch(rows * (_quantised_row(op.x.width) + 16), _dot_inputs(op))
 
 
 @SCRATCH.register
 def _feed_forward(op: ops.FeedForward | ops.Experts, rows: int, threads: int) -> Scratch:
     pairs, down = rows * (op.active if isinstance(op, ops.Experts) else 1), op.down.matrix
     inner = 4 * down.shape[-1] if down.type in FLOAT_TYPES else _quantised_row(down.shape[-1])
-    return Scratch(rows * _quantised_row(op.x.width) + pairs * (inner + 32), _two_rows(op))
+    return Scratch(rows * _quantised_row(op.x.width) + pairs * (inner + 32), _dot_inputs(op))
 
 
 @SCRATCH.register
@@ -58,9 +58,10 @@ def _delta_rule(op: ops.DeltaRule, rows: int, threads: int) -> Scratch:
     return Scratch(0, 8 * DECLARED["kDeltaTokens"] * op.state.shape[1])
 
 
-def _two_rows(op: ops.Op) -> int:
-    """Of its widest weight, as float32."""
-    return 8 * max((weight.shape[-1] for weight in op.weights), default=0)
+def _dot_inputs(op: ops.Op) -> int:
+    """For two products at once, the inputs of its widest weight as the dot kernel lays them out."""
+    widest = max((weight.shape[-1] for weight in op.weights), default=0)
+    return 2 * DECLARED["kMostDotTokens"] * _quantised_row(widest)
 
 
 def _partial_results(op: ops.PagedAttention, threads: int) -> int:

@@ -12,6 +12,7 @@ inline constexpr float kNegligible = 1e-30f;
 // The CPU's kernels.
 inline constexpr int kSpan = 256;           // activations that are rounded to int8 together
 inline constexpr int kSizeOfSpan = 384;     // in bytes, with their scales and sums
+inline constexpr int kMostDotTokens = 8;    // with more, rows are unpacked into tiles
 inline constexpr int kAttendQueries = 64;   // the most in one task
 inline constexpr int kAbsorbedTokens = 32;  // in one pass of latent attention, which bounds the scratch
 inline constexpr int kExpandedPages = 4;    // of a latent cache, at a time

@@ -90,7 +90,7 @@ class Plan(Frozen):
     decode_tps: float  # predicted, for one request with a short context; 0 if it does not fit
     prefill_tps: float  # predicted, for a prompt that fills one step; 0 if it does not fit
     decode_tps_range: tuple[float, float] | None = None  # where the bandwidth of RAM is a guess
-    reading: Reading = Reading()
+    reading: Reading | None = None  # None leaves it to the kernels
     gpu_estimated: bool = False  # whether those rest on a card whose speed has not been measured on this machine
     reasons: tuple[str, ...]
     warnings: tuple[str, ...] = ()

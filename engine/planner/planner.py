@@ -13,7 +13,7 @@ from engine.planner.costs import list_costs
 from engine.planner.footprint import Footprint
 from engine.planner.host import describe_host
 from engine.planner.layout import Layout, list_allocations, share_of
-from engine.planner.machine import Machine, Profile, Reading
+from engine.planner.machine import Machine, Profile
 from engine.planner.numa import spread
 from engine.planner.overrides import costly_settings
 from engine.planner.placement import follow_rules
@@ -124,7 +124,7 @@ def _plan(graph: Graph, machine: Machine, profile: Profile, problem: Problem, la
         image=profile.image if cards else "cpu",
         isa=host.isa,
         nodes=_node_threads(problem, layout),
-        reading=machine.reading or Reading(),
+        reading=machine.reading,
         context=sizing.context,
         cache_tokens=sizing.cache_tokens,
         cache_type=sizing.cache_type,

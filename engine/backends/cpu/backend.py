@@ -85,7 +85,8 @@ def assemble(
     limits = _native.Limits(plan.chunk_size, plan.max_outputs, graph.vocab_size, plan.cache_pages, recurrent)
     nodes = [(node.threads, node.allowed_cpus) for node in plan.nodes if plan.residence == "arenas"]
     few = [node.decode_threads or node.threads for node in plan.nodes]
-    kernels.reading = astuple(plan.reading)
+    if plan.reading:
+        kernels.reading = astuple(plan.reading)
     try:
         program = _native.Program(
             kernels, plan.threads, plan.thread_cpus, limits, shared, own, nodes, few if nodes else [sum(few)]

@@ -24,8 +24,6 @@ inline constexpr int kProductTokens = 192;
 inline constexpr int kFewTokens = 4;  // with no more, memory sets the pace, and a product may have any number of rows
 inline constexpr size_t kTileScratch = 32 << 10;
 
-inline constexpr int kMostDotTokens = 2 * kFewTokens;  // with more, rows are unpacked into tiles
-
 MOEBOX_INLINE constexpr size_t product_scratch(size_t columns) {
   return kTileScratch + columns * kMostDotTokens * sizeof(Span) / kSpan;
 }
