@@ -131,7 +131,7 @@ def test_a_piped_chat_keeps_the_conversation_and_reads_a_bom_and_crlf_as_clean_t
 
 @pytest.mark.parametrize(
     ("stdin", "cause"),
-    [(b"\xff\n", "not utf-8 text"), (b"x" * 99, "context of 64 tokens"), (b"~", "NaN")],
+    [(b"\xff\n", "not utf-8 text"), (b"x" * 99, "context length is 64 tokens"), (b"~", "NaN")],
     ids=["bytes", "context", "nan"],
 )
 def test_a_piped_chat_stops_at_an_error(parrot, stdin, cause):

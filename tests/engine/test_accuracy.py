@@ -14,7 +14,7 @@ from engine.modelfile.model import open_model
 from engine.text.tokenizer import Tokenizer
 from tests.support import llamacpp, needs
 from tests.support.engines import all_logits, load, log_softmax
-from tests.support.models import real_gguf, transformers_logits
+from tests.support.models import all_transformers_logits, real_gguf
 
 WINDOW, WINDOWS = 512, 8  # rounding flips routes, so fewer windows are too noisy for these bounds
 THREADS = llamacpp.THREADS
@@ -81,12 +81,14 @@ def test_perplexity_of_low_bit_quants(kind):
     assert_perplexity_is_llama_cpps(kind, 0.03)
 
 
-@pytest.mark.parametrize("count", [1, pytest.param(WINDOWS, marks=pytest.mark.full)])
-def test_the_top_token_at_f16_is_that_of_transformers(count):
+@pytest.mark.full
+def test_the_top_token_at_f16_is_that_of_transformers():
     path = real_gguf(needs.GRANITE, "F16")
     backend, agreed = load(path, threads=THREADS), []
-    for window in windows_of(path)[:count]:
-        expected = transformers_logits(needs.checkpoint(needs.GRANITE), window).argmax(1)
-        agreed.extend(all_logits(*backend, window, decoded=32).argmax(1) == expected)
+    windows = windows_of(path)
+    for window, expected in zip(
+        windows, all_transformers_logits(needs.checkpoint(needs.GRANITE), windows), strict=True
+    ):
+        agreed.extend(all_logits(*backend, window, decoded=32).argmax(1) == expected.argmax(1))
     print(f"F16: the top token agrees at {sum(agreed)} of {len(agreed)} positions")
     assert np.mean(agreed) >= 0.99

@@ -1,6 +1,7 @@
 """The converter, against two independent readers: llama.cpp runs its output, and transformers its input."""
 
 import fcntl
+import functools
 import json
 import os
 import pty
@@ -406,6 +407,12 @@ def test_the_command_in_the_manual(folder, monkeypatch):
     assert "already exists" in again.stderr
 
 
+@functools.lru_cache(maxsize=1)
+def published_logits(repo, tokens):
+    return transformers_logits(needs.checkpoint(repo), tokens)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("repo", "kind", "agreement", "divergence"),
     [
@@ -420,7 +427,7 @@ def test_published_models(repo, kind, agreement, divergence):
     path = real_gguf(repo, kind)
     tokens = llamacpp.tokenize(path, topics["execmodel"])[:512]
     ours = torch.from_numpy(llamacpp.logits(path, tokens)).double().log_softmax(1)
-    theirs = torch.from_numpy(transformers_logits(needs.checkpoint(repo), tokens)).double().log_softmax(1)
+    theirs = torch.from_numpy(published_logits(repo, tuple(tokens))).double().log_softmax(1)
     same_top = (ours.argmax(1) == theirs.argmax(1)).float().mean()
     mean_kl = (theirs.exp() * (theirs - ours)).sum(1).mean()
     print(f"{repo} {kind}: same top token {same_top:.2%}, mean KL divergence {mean_kl:.1e}")

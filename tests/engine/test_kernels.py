@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import os
 import platform
 import subprocess
 import sys
@@ -162,17 +163,42 @@ def test_python_and_the_kernels_agree_on_their_constants():
     assert {kind for kind in Type if can_dequantise(kind)} == set(WEIGHT_TYPES)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates an older x86 with this machine's libraries")
-def test_a_cpu_without_avx_runs_the_portable_kernels():
+def without_avx(script, *arguments, **options):
+    if platform.machine() != "x86_64":
+        pytest.skip("it emulates an older x86 with this machine's libraries")
+    command = [
+        needs.program("qemu-x86_64", "apt-get install qemu-user"),
+        "-cpu",
+        "Nehalem",
+        sys.executable,
+        "-c",
+        script,
+    ]
+    return subprocess.run([*command, *arguments], capture_output=True, check=True, **options).stdout.decode()
+
+
+def test_the_native_module_loads_and_multiplies_on_a_cpu_without_avx():
+    """With no numpy, whose BLAS may have been told to use AVX."""
+    script = """
+import sys, types
+sys.modules["engine.modelfile.weight_types"] = types.SimpleNamespace(lookup_tables=sys.stdin.buffer.read)
+from engine.backends.cpu import _native
+_native.int8_throughput("portable", 1, [])
+_native.decode_bandwidth(_native.Kernels("portable"), bytearray(1 << 20), 1, [])
+print(*_native.available_isas())
+"""
+    assert without_avx(script, input=lookup_tables()) == "portable\n"
+
+
+@pytest.mark.skipif("OPENBLAS_CORETYPE" in os.environ, reason="numpy would run this machine's own BLAS kernels there")
+def test_a_cpu_without_avx_runs_a_model_on_the_portable_kernels():
     from tests.support.models import tiny_gguf
 
-    qemu = needs.program("qemu-x86_64", "apt-get install qemu-user")
     script = (
         "import sys, pathlib, numpy; from tests.support.engines import *;"
         "print(*ISAS, numpy.isfinite(all_logits(*load(pathlib.Path(sys.argv[1])), random_tokens(20), 2)).all())"
     )
-    command = [qemu, "-cpu", "Nehalem", sys.executable, "-c", script, tiny_gguf("granitemoe", "Q4_0")]
-    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "portable True\n"
+    assert without_avx(script, tiny_gguf("granitemoe", "Q4_0")) == "portable True\n"
 
 
 @pytest.mark.slow

@@ -247,13 +247,20 @@ def save_bin_shards(folder, weights, count=3):
 
 def transformers_logits(folder, tokens):
     """The logits after every position, in F32."""
+    return next(all_transformers_logits(folder, [tokens]))
+
+
+def all_transformers_logits(folder, texts):
+    """The same for several lists of tokens, with one load."""
     import torch
     import transformers
 
     transformers.logging.disable_progress_bar()
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    with torch.no_grad():
-        return model(torch.tensor([list(tokens)])).logits[0].numpy()
+    for tokens in texts:
+        with torch.no_grad():
+            logits = model(torch.tensor([list(tokens)])).logits[0].numpy()
+        yield logits
 
 
 def tiny_gguf(family, kind="F32"):
