@@ -192,6 +192,7 @@ def test_a_stream_of_named_events_ends_with_a_named_error(http, ready, route):
     assert event["type"] == "error" and "ended before its reply" in event["error"]["message"]
 
 
+@pytest.mark.slow
 def test_past_its_limit_the_gateway_answers_429_and_the_rest_of_the_daemon_still_answers(http, fake_daemon, ready):
     with contextlib.ExitStack() as clients:
         for _ in range(MAX_RELAYS):

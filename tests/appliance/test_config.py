@@ -210,6 +210,7 @@ def test_a_mask_never_takes_a_secrets_place(services, read, monkeypatch):
     assert services.settings.current.hf_token == "hf_saved"
 
 
+@pytest.mark.slow
 def test_an_export_keeps_any_template(services, read):
     services.config.apply(read())
     services.config.release()

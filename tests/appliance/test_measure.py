@@ -62,6 +62,7 @@ def test_a_mistake_gets_one_message(tmp_path, content, flags, message):
     assert message in done.stderr
 
 
+@pytest.mark.slow
 def test_the_comparison_prints_a_ratio_for_each_peer():
     needs.module("llama_cpp", "make peer")
     work = ["--threads", 1, "--rounds", 1, "--prompt", 16, "--generate", 4, "--depth", 8, "--batch", 2]

@@ -165,6 +165,7 @@ def test_a_model_run_from_disk_fetches_nothing_ahead_and_gives_the_same_logits(m
     assert (all_logits(CpuBackend(model, graph, tight), tight, tokens) == expected).all()
 
 
+@pytest.mark.slow
 def test_a_workers_peak_memory_is_within_a_tenth_under_the_plan(machine, home):
     path = real_gguf(SMOLLM, "Q8_0")
     machine.append(replace(MACHINE, limits=Limits(cpus=2)))
